@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.25)
+project(gatequant VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GATEQUANT_TESTS "Build the C++ tests" OFF)
+option(GATEQUANT_BENCH "Build the C++ benchmark" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(src)
+
+if(GATEQUANT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(GATEQUANT_BENCH)
+  add_subdirectory(bench)
+endif()

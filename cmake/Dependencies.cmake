@@ -1,0 +1,47 @@
+# Finds each dependency: an installed one, else conda-forge's, else a download pinned by hash.
+include(FetchContent)
+
+set(GATEQUANT_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where missing dependencies are put")
+
+# Installs a conda-forge package, without its dependencies, unless `prefix` has it or there is no conda.
+function(gatequant_conda_install spec prefix)
+  find_program(GATEQUANT_CONDA NAMES micromamba mamba conda)
+  if(EXISTS "${prefix}/include" OR NOT GATEQUANT_CONDA)
+    return()
+  endif()
+  message(STATUS "Installing ${spec} from conda-forge into ${prefix}")
+  execute_process(
+    COMMAND "${GATEQUANT_CONDA}" create --quiet --yes --no-deps --override-channels --channel conda-forge
+            --prefix "${prefix}" "${spec}"
+    OUTPUT_QUIET)
+endfunction()
+
+# Rejects a Highway before 1.2.
+function(gatequant_check_highway accepted folder)
+  file(STRINGS "${folder}/hwy/base.h" version REGEX "^#define HWY_(MAJOR|MINOR) ")
+  string(REGEX MATCHALL "[0-9]+" version "${version}")
+  list(JOIN version "." version)
+  if(NOT version OR version VERSION_LESS 1.2)
+    set(${accepted} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+# Only Highway's headers are used, so nothing built here needs its library at run time.
+function(gatequant_find_highway)
+  set(prefix "${GATEQUANT_DEPS_DIR}/highway")
+  set(search GATEQUANT_HIGHWAY_INCLUDE hwy/base.h VALIDATOR gatequant_check_highway NO_CMAKE_FIND_ROOT_PATH)
+  find_path(${search} PATHS "${prefix}/include")
+  if(NOT GATEQUANT_HIGHWAY_INCLUDE)
+    gatequant_conda_install(libhwy=1.4.0 "${prefix}")
+    find_path(${search} PATHS "${prefix}/include")
+  endif()
+  if(NOT GATEQUANT_HIGHWAY_INCLUDE)
+    FetchContent_Declare(highway
+      URL https://github.com/google/highway/archive/refs/tags/1.4.0.tar.gz
+      URL_HASH SHA256=e72241ac9524bb653ae52ced768b508045d4438726a303f10181a38f764a453c
+      SOURCE_SUBDIR headers-only)
+    FetchContent_MakeAvailable(highway)
+    find_path(${search} PATHS "${highway_SOURCE_DIR}" REQUIRED)
+  endif()
+  message(STATUS "Highway: ${GATEQUANT_HIGHWAY_INCLUDE}")
+endfunction()

@@ -1,0 +1,212 @@
+/* The C interface of gatequant. docs/operators.md says what each call computes.
+ *
+ * Every call may be made from many threads at once. A call checks all its arguments before it
+ * writes anything. Null options or a null context mean the defaults.
+ *
+ * Each operator has a query, named *_outputs, that describes the outputs for the given inputs: it fills
+ * in everything except `data`, and reads no tensor's memory. Allocate gq_tensor_bytes() for each. */
+#ifndef GATEQUANT_GATEQUANT_H_
+#define GATEQUANT_GATEQUANT_H_
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define GQ_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Statuses ---- */
+
+typedef int32_t gq_status;
+enum {
+  GQ_OK = 0,
+  GQ_BAD_VALUE = 1,
+  GQ_BAD_DTYPE = 2,
+  GQ_OUT_OF_MEMORY = 3,
+  GQ_DEVICE_ERROR = 4, /* CUDA failed, or this build has no CUDA */
+  GQ_SYSTEM_ERROR = 5
+};
+
+/* The message of this thread's latest failure. It lasts until this thread's next failure. */
+GQ_API const char* gq_last_error(void);
+
+/* ---- Tensors ---- */
+
+typedef int32_t gq_dtype;
+enum {
+  GQ_FLOAT32 = 1,
+  GQ_FLOAT16 = 2,
+  GQ_BFLOAT16 = 3,
+  GQ_INT8 = 4,
+  GQ_INT32 = 5,
+  GQ_INT64 = 6,
+  GQ_E8M0 = 7,
+  /* The MX element formats carry Ascend's dst_type numbers. */
+  GQ_E5M2 = 35,
+  GQ_E4M3 = 36,
+  GQ_E2M1 = 40, /* FP4: an element of the tensor is one byte, which holds two values */
+  GQ_E1M2 = 41
+};
+
+enum { GQ_CPU = 0, GQ_CUDA = 1 };
+enum { GQ_MAX_RANK = 3 };
+
+typedef struct gq_device {
+  int32_t type;
+  int32_t index;
+} gq_device;
+
+/* A view of the caller's memory. Inputs and quantized data may have any row stride (column stride,
+ * where the layout is column-major); all else is dense. In an output, rank 0 means "not produced". */
+typedef struct gq_tensor {
+  void* data;
+  gq_dtype dtype;
+  gq_device device;
+  int32_t rank;
+  int64_t shape[GQ_MAX_RANK];
+  int64_t strides[GQ_MAX_RANK]; /* in elements */
+} gq_tensor;
+
+/* Dense views of CPU memory. */
+GQ_API gq_tensor gq_vector(const void* data, gq_dtype dtype, int64_t length);
+GQ_API gq_tensor gq_matrix(const void* data, gq_dtype dtype, int64_t rows, int64_t cols);
+
+/* The bytes from a view's first element to the end of its last, or -1 if it is malformed. */
+GQ_API int64_t gq_tensor_bytes(const gq_tensor* tensor);
+
+/* ---- Execution ---- */
+
+typedef void (*gq_task)(void* task_data, int32_t index);
+
+typedef struct gq_context {
+  /* The most CPU threads, or CUDA blocks, to use. 0 means as many as help. */
+  int32_t max_workers;
+  /* Calls task(task_data, i) for each i in [0, count), on any threads and in any order, and returns
+   * when all have. Null means the library's own thread pool. */
+  void (*parallel_for)(void* user_data, int32_t count, gq_task task, void* task_data);
+  void* user_data;
+  /* The cudaStream_t for CUDA tensors. */
+  void* stream;
+} gq_context;
+
+GQ_API const char* gq_version(void);
+/* "avx512", "avx2", "neon" or "reference", as capped by GATEQUANT_ISA. Null, with a message in
+ * gq_last_error(), if that variable holds another word. */
+GQ_API const char* gq_cpu_isa(void);
+/* The threads that a call may use when max_workers is 0. */
+GQ_API int32_t gq_default_workers(void);
+GQ_API bool gq_built_with_cuda(void);
+
+/* ---- Options ---- */
+
+enum { GQ_SILU = 0, GQ_GELU_TANH = 1, GQ_GELU = 2 };
+enum { GQ_GATE_LEFT = 0, GQ_GATE_RIGHT = 1, GQ_GATE_INTERLEAVED = 2 };
+enum { GQ_AXES_BOTH = 0, GQ_AXES_ROW = 1, GQ_AXES_COL = 2 };
+enum { GQ_SCALE_RCEIL = 0, GQ_SCALE_FLOOR = 1, GQ_SCALE_CEIL = 2, GQ_SCALE_EVEN = 3 };
+enum { GQ_ROUND_RINT = 0, GQ_ROUND_FLOOR = 1, GQ_ROUND_AWAY = 2 };
+enum { GQ_LAYOUT_PLAIN = 0, GQ_LAYOUT_PAIRED = 1, GQ_LAYOUT_GEMM = 2 };
+
+typedef struct gq_gate_gelu_options {
+  bool constrain;
+  float clamp_value;
+  int32_t activation; /* GQ_GELU_TANH or GQ_GELU */
+} gq_gate_gelu_options;
+
+typedef struct gq_dual_axis_options {
+  bool activate_left;
+  int32_t round_mode; /* GQ_ROUND_* */
+  int64_t scale_alg;
+  int64_t dst_type;
+  double max_dtype_value;
+} gq_dual_axis_options;
+
+typedef struct gq_glu_options {
+  int32_t activation;
+  int32_t gate;
+  float alpha;
+  float limit; /* INFINITY for none */
+  float up_bias;
+  const gq_tensor* row_weight; /* float32 [M], or null */
+} gq_glu_options;
+
+typedef struct gq_mx_options {
+  gq_dtype fmt;
+  int32_t axes;
+  int32_t scale_rule;
+  int32_t rounding;
+  int32_t layout;
+  const gq_tensor* group_ends; /* int32 or int64 [G], or null */
+} gq_mx_options;
+
+typedef struct gq_glu_quant_options {
+  gq_dtype fmt;            /* GQ_INT8 or GQ_E4M3 */
+  int64_t block;           /* 0 for one scale a row, or 128 */
+  const gq_tensor* smooth; /* float32 [N], or null */
+} gq_glu_quant_options;
+
+GQ_API gq_gate_gelu_options gq_gate_gelu_defaults(void);
+GQ_API gq_dual_axis_options gq_dual_axis_defaults(void);
+GQ_API gq_glu_options gq_glu_defaults(void);
+GQ_API gq_mx_options gq_mx_defaults(void);
+GQ_API gq_glu_quant_options gq_glu_quant_defaults(void);
+
+/* ---- Operators ---- */
+
+typedef struct gq_mx_outputs {
+  gq_tensor row_data;        /* y1 */
+  gq_tensor row_scales;      /* mx_scale1 */
+  gq_tensor col_data;        /* y2 */
+  gq_tensor col_scales;      /* mx_scale2 */
+  gq_tensor padded_ends;     /* the column side's group ends, in the gemm layout with groups */
+  gq_tensor row_weight_grad; /* from the backward call with a row_weight */
+} gq_mx_outputs;
+
+GQ_API gq_status gq_gate_gelu_quant_outputs(const gq_tensor* x, const gq_tensor* scale,
+                                            const gq_gate_gelu_options* options, gq_tensor* out);
+GQ_API gq_status gq_gate_gelu_quant(const gq_tensor* x, const gq_tensor* scale,
+                                    const gq_gate_gelu_options* options, const gq_tensor* out,
+                                    const gq_context* context);
+
+/* group_index may be null. */
+GQ_API gq_status gq_swiglu_mx_quant_with_dual_axis_outputs(const gq_tensor* x, const gq_tensor* group_index,
+                                                           const gq_dual_axis_options* options,
+                                                           gq_mx_outputs* out);
+GQ_API gq_status gq_swiglu_mx_quant_with_dual_axis(const gq_tensor* x, const gq_tensor* group_index,
+                                                   const gq_dual_axis_options* options,
+                                                   const gq_mx_outputs* out, const gq_context* context);
+
+GQ_API gq_status gq_mx_quant_outputs(const gq_tensor* v, const gq_mx_options* mx, gq_mx_outputs* out);
+GQ_API gq_status gq_mx_quant(const gq_tensor* v, const gq_mx_options* mx, const gq_mx_outputs* out,
+                             const gq_context* context);
+
+GQ_API gq_status gq_glu_mx_quant_outputs(const gq_tensor* x, const gq_glu_options* glu,
+                                         const gq_mx_options* mx, gq_mx_outputs* out);
+GQ_API gq_status gq_glu_mx_quant(const gq_tensor* x, const gq_glu_options* glu, const gq_mx_options* mx,
+                                 const gq_mx_outputs* out, const gq_context* context);
+
+GQ_API gq_status gq_glu_backward_mx_quant_outputs(const gq_tensor* grad, const gq_tensor* x,
+                                                  const gq_glu_options* glu, const gq_mx_options* mx,
+                                                  gq_mx_outputs* out);
+GQ_API gq_status gq_glu_backward_mx_quant(const gq_tensor* grad, const gq_tensor* x,
+                                          const gq_glu_options* glu, const gq_mx_options* mx,
+                                          const gq_mx_outputs* out, const gq_context* context);
+
+GQ_API gq_status gq_glu_quant_outputs(const gq_tensor* x, const gq_glu_options* glu,
+                                      const gq_glu_quant_options* options, gq_tensor* data,
+                                      gq_tensor* scales);
+GQ_API gq_status gq_glu_quant(const gq_tensor* x, const gq_glu_options* glu,
+                              const gq_glu_quant_options* options, const gq_tensor* data,
+                              const gq_tensor* scales, const gq_context* context);
+
+/* Fills `out`, a float32, float16 or bfloat16 matrix of the shape that was quantized, from one side.
+ * `mx` is what it was quantized with (the unpadded group_ends too), with `axes` naming the side. */
+GQ_API gq_status gq_mx_dequantize(const gq_tensor* data, const gq_tensor* scales, const gq_mx_options* mx,
+                                  const gq_tensor* out, const gq_context* context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GATEQUANT_GATEQUANT_H_ */

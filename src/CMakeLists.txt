@@ -1,0 +1,34 @@
+find_package(Threads REQUIRED)
+gatequant_find_highway()
+
+# What any code that sees the internal headers is compiled with. A contracted multiply and add would
+# change the bytes.
+add_library(gatequant_internal INTERFACE)
+target_include_directories(gatequant_internal INTERFACE "${PROJECT_SOURCE_DIR}/include" .)
+target_compile_options(gatequant_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wshadow>")
+
+# Everything, with its internals in reach of the tests and benchmarks.
+add_library(gatequant_core STATIC
+  api/backends.cc
+  api/c_api.cc
+  cpu/isa.cc
+  cpu/thread_pool.cc
+  ops/mx_call.cc
+  ops/row_calls.cc
+  ops/source.cc
+  ops/tensors.cc
+  reference/backend.cc)
+target_include_directories(gatequant_core SYSTEM PRIVATE "${GATEQUANT_HIGHWAY_INCLUDE}")
+target_link_libraries(gatequant_core PUBLIC gatequant_internal Threads::Threads)
+
+# The library that users link: the C interface alone.
+add_library(gatequant SHARED api/version.cc)
+add_library(gatequant::gatequant ALIAS gatequant)
+target_compile_definitions(gatequant PRIVATE GATEQUANT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(gatequant PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,gatequant_core>")
+target_include_directories(gatequant PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+  "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+# The pool's threads run this library's code, so it must stay loaded.
+target_link_options(gatequant PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>")

@@ -1,0 +1,3 @@
+#include "gatequant/gatequant.h"
+
+const char* gq_version() { return GATEQUANT_VERSION; }

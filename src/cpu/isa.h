@@ -1,0 +1,19 @@
+// The CPU back ends that this machine can run.
+#pragma once
+
+#include <span>
+
+#include "ops/backend.h"
+
+namespace gatequant::cpu {
+
+struct Isa {
+  const char* name;     // as users see it
+  const char* variant;  // tells apart the builds that share a name
+  const Backend* backend;
+};
+
+// Fastest first. The last is the reference.
+std::span<const Isa> supported_isas();
+
+}  // namespace gatequant::cpu

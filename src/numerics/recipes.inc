@@ -1,0 +1,134 @@
+// The float32 recipes that define every activation's bits, on every back end.
+//
+// Included once for each kind of `Float`, inside a namespace that defines that type, its four
+// arithmetic operators, GQ_RECIPE, and:
+//   splat(c)                    c as a Float
+//   fused(a, b, c)              a * b + c, rounded once
+//   magnitude(a)                |a|
+//   clamp_magnitude(a, bound)   a within ±bound; anything for a NaN
+//   if_less(a, b, yes, no)      a < b ? yes : no
+//   bits_to_exponent(a)         the float whose bits are a's, shifted left by 23
+// A template cannot do this job: vector code must be compiled under its instruction set's attributes.
+
+struct PowerOfTwo {
+  Float mantissa;
+  Float scale;
+};
+
+// 2^(a * b) as mantissa * scale, within 2^-18.4, for a * b in (-128.5, 127.5). The scale is zero below
+// -127.5 and infinite above 126.5, which is what flushes the activations' tails.
+GQ_RECIPE PowerOfTwo power_of_two(Float a, Float b) {
+  const Float magic = splat(0x1.8p23F + 128);  // leaves rint(a * b) + 128 in the low bits
+  const Float shifted = fused(a, b, magic);
+  const Float f = fused(a, b, magic - shifted);
+  // Minimax for 2^f / 2 on [-1/2, 1/2], exact at 0.
+  Float p = fused(f, splat(0x1.3a0228p-8F), splat(0x1.c9fdecp-6F));
+  p = fused(f, p, splat(0x1.ec038p-4F));
+  p = fused(f, p, splat(0x1.62e12ap-2F));
+  return {fused(f, p, splat(0.5F)), bits_to_exponent(shifted)};
+}
+
+// SiLU and the tanh GELU are both gate * sigmoid(z).
+struct Logistic {
+  Float denominator;  // 1 + e^-z
+  Float z_slope;      // dz / dgate
+};
+
+template <Activation kActivation>
+GQ_RECIPE Logistic logistic(const Glu& glu, Float gate) {
+  if constexpr (kActivation == Activation::kSilu) {
+    const PowerOfTwo e = power_of_two(clamp_magnitude(gate, splat(glu.reach)), splat(glu.slope));
+    return {fused(e.mantissa, e.scale, splat(1)), splat(glu.alpha)};
+  } else {
+    // z = sqrt(8 / pi) * (g + 0.044715 g^3)
+    const Float g = clamp_magnitude(gate, splat(10.04F));
+    const Float square = g * g;
+    const PowerOfTwo e = power_of_two(g, fused(square, splat(-0.10294324F), splat(-2.3022082F)));
+    return {fused(e.mantissa, e.scale, splat(1)), fused(square, splat(0.21406445F), splat(1.5957691F))};
+  }
+}
+
+struct Normal {
+  Float cdf;
+  Float bell;  // e^(-gate^2 / 2)
+};
+
+GQ_RECIPE Normal normal(Float gate) {
+  const Float x = magnitude(clamp_magnitude(gate, splat(13.33F)));
+  const PowerOfTwo e = power_of_two(x * x, splat(-0.72134751F));
+  // Minimax for e^(x^2 / 2) * cdf(-x) on [0, 13.4], within 2^-21, so the tail keeps its relative accuracy.
+  Float p = fused(x, splat(0.016728323F), splat(0.11824953F));
+  p = fused(x, fused(x, p, splat(0.35980514F)), splat(0.5F));
+  Float q = fused(x, splat(0.04193722F), splat(0.2961893F));
+  q = fused(x, fused(x, fused(x, q, splat(0.9473922F)), splat(1.5174826F)), splat(1));
+  const Float bell = e.mantissa * e.scale;
+  const Float tail = p / q * bell;
+  return {if_less(gate, splat(0), tail, splat(1) - tail), bell};
+}
+
+template <Activation kActivation>
+GQ_RECIPE Float activate(const Glu& glu, Float gate) {
+  if constexpr (kActivation == Activation::kGelu) {
+    return gate * normal(gate).cdf;
+  } else {
+    return gate / logistic<kActivation>(glu, gate).denominator;
+  }
+}
+
+struct Tangent {
+  Float value;
+  Float slope;
+};
+
+template <Activation kActivation>
+GQ_RECIPE Tangent tangent(const Glu& glu, Float gate) {
+  if constexpr (kActivation == Activation::kGelu) {
+    const Normal n = normal(gate);
+    return {gate * n.cdf, fused(gate * n.bell, splat(0.39894228F), n.cdf)};
+  } else {
+    const Logistic l = logistic<kActivation>(glu, gate);
+    const Float sigmoid = splat(1) / l.denominator;
+    const Float value = gate * sigmoid;
+    return {value, fused(value * (splat(1) - sigmoid), l.z_slope, sigmoid)};
+  }
+}
+
+// Both keep a NaN.
+GQ_RECIPE Float cap(Float value, float limit) { return if_less(splat(limit), value, splat(limit), value); }
+
+GQ_RECIPE Float clamp(Float value, float limit) {
+  const Float capped = cap(value, limit);
+  return if_less(capped, splat(-limit), splat(-limit), capped);
+}
+
+// Where glu.modified is false, both values of kModified give the same bits, and false is faster.
+template <Activation kActivation, bool kModified>
+GQ_RECIPE Float glu_forward(const Glu& glu, Float gate, Float up, Float weight) {
+  if constexpr (kModified) {
+    const Float activated = activate<kActivation>(glu, cap(gate, glu.limit));
+    return activated * (clamp(up, glu.limit) + splat(glu.up_bias)) * weight;
+  } else {
+    return activate<kActivation>(glu, gate) * up;
+  }
+}
+
+struct GluGradients {
+  Float gate;
+  Float up;
+  Float weight;  // this column's term of the row's sum
+};
+
+// A value exactly at the limit still has a gradient.
+template <Activation kActivation, bool kModified>
+GQ_RECIPE GluGradients glu_backward(const Glu& glu, Float grad, Float gate, Float up, Float weight) {
+  if constexpr (kModified) {
+    const Tangent t = tangent<kActivation>(glu, cap(gate, glu.limit));
+    const Float factor = clamp(up, glu.limit) + splat(glu.up_bias);
+    const Float weighted = grad * weight;
+    return {if_less(splat(glu.limit), gate, splat(0), t.slope * factor * weighted),
+            if_less(splat(glu.limit), magnitude(up), splat(0), t.value * weighted), t.value * factor * grad};
+  } else {
+    const Tangent t = tangent<kActivation>(glu, gate);
+    return {t.slope * up * grad, t.value * grad, t.value * up * grad};
+  }
+}
