@@ -45,3 +45,27 @@ function(gatequant_find_highway)
   endif()
   message(STATUS "Highway: ${GATEQUANT_HIGHWAY_INCLUDE}")
 endfunction()
+
+# A macro, so that the imported targets belong to the caller's directory. conda-forge's later builds
+# need a newer libstdc++ than GCC 12's.
+macro(gatequant_find_gtest)
+  if(NOT CMAKE_CROSSCOMPILING)
+    find_package(GTest 1.11 CONFIG QUIET GLOBAL PATHS "${GATEQUANT_DEPS_DIR}/gtest")
+    if(NOT GTest_FOUND)
+      gatequant_conda_install(gtest=1.14.0 "${GATEQUANT_DEPS_DIR}/gtest")
+      find_package(GTest 1.11 CONFIG QUIET GLOBAL PATHS "${GATEQUANT_DEPS_DIR}/gtest")
+    endif()
+  elseif(EXISTS /usr/src/googletest)
+    # Debian's package keeps its source, which builds for any processor.
+    set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST /usr/src/googletest)
+  endif()
+  if(NOT GTest_FOUND)
+    set(BUILD_GMOCK OFF CACHE BOOL "")
+    set(INSTALL_GTEST OFF CACHE BOOL "")
+    FetchContent_Declare(googletest
+      URL https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz
+      URL_HASH SHA256=8ad598c73ad796e0d8280b082cebd82a630d73e73cd3c70057938a6501bba5d7
+      SYSTEM)
+    FetchContent_MakeAvailable(googletest)
+  endif()
+endmacro()

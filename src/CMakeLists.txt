@@ -32,3 +32,4 @@ target_include_directories(gatequant PUBLIC
   "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 # The pool's threads run this library's code, so it must stay loaded.
 target_link_options(gatequant PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>")
+gatequant_install_library(gatequant "gq_*")
