@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(gatequant VERSION 0.1.0 LANGUAGES C CXX)
 
+option(GATEQUANT_PYTHON "Build the Python extension; pip turns this on" OFF)
 option(GATEQUANT_TESTS "Build the C++ tests" OFF)
 option(GATEQUANT_BENCH "Build the C++ benchmark" OFF)
 
@@ -22,6 +23,9 @@ include(cmake/Install.cmake)
 
 add_subdirectory(src)
 
+if(GATEQUANT_PYTHON)
+  add_subdirectory(bindings/python)
+endif()
 if(GATEQUANT_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

@@ -1,0 +1,70 @@
+# Each target sets up what it needs inside the checkout: tools and packages in .venv, builds in build/.
+#
+# For make/*.mk: $(BIN) is the venv's bin folder, which also leads PATH. As prerequisites,
+#   $(TOOLS)    gives cmake, ninja, clang-format, clang-tidy and ruff, without torch;
+#   $(PACKAGE)  adds torch, torchao and gatequant, built from this checkout;
+#   $(TESTING)  adds pytest, mypy and the tests' outside references.
+.DEFAULT_GOAL := demo
+.DELETE_ON_ERROR:
+.PHONY: demo test test-python lint lint-python install clean
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+export PATH := $(BIN):$(PATH)
+
+TOOLS := $(VENV)/.tools
+PACKAGE := $(VENV)/.gatequant
+TESTING := $(VENV)/.test
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+# The package in .venv gets CUDA only where there is a GPU to use it, and only for that GPU.
+HAS_GPU = $(shell command -v nvcc >/dev/null && nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+PACKAGE_CUDA ?= $(if $(HAS_GPU),-DGATEQUANT_CUDA=ON;-DCMAKE_CUDA_ARCHITECTURES=native,-DGATEQUANT_CUDA=OFF)
+PACKAGE_SOURCES := CMakeLists.txt $(shell find bindings cmake include src -type f)
+
+need = @$(1) >/dev/null 2>&1 || { echo "gatequant needs $(2)." >&2; exit 1; }
+
+$(BIN)/uv:
+	$(call need,$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))',Python 3.11 or later: install it or set PYTHON)
+	$(call need,$(PYTHON) -c 'import ensurepip',Python's venv module: on Debian or Ubuntu install python3-venv)
+	$(call need,echo '#include <bit>' | $(CXX) -std=c++20 -fsyntax-only -x c++ -,a C++20 compiler such as g++ 12: install one or set CXX)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==0.14.0
+
+$(VENV)/.tools $(VENV)/.package $(VENV)/.test: $(VENV)/.%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --group $*
+	@touch $@
+
+$(PACKAGE): $(TOOLS) $(VENV)/.package $(PACKAGE_SOURCES)
+	$(call need,test -f "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h",Python's headers: on Debian or Ubuntu install python3-dev)
+	@echo "Building gatequant; the first build takes a few minutes."
+	$(INSTALL) --no-build-isolation --reinstall-package gatequant --editable . \
+	  -C build-dir=build/python -C 'cmake.args=$(PACKAGE_CUDA)'
+	@touch $@
+
+$(TESTING): | $(PACKAGE)
+
+include $(wildcard make/*.mk)
+
+install: $(PACKAGE)
+
+demo: $(PACKAGE)
+	$(BIN)/python examples/demo.py
+
+test: test-cpp test-install test-python
+
+test-cpp test-sanitize test-install lint-cpp: $(TOOLS)
+
+test-python: $(PACKAGE) $(TESTING)
+	$(BIN)/python -m pytest --quiet
+
+lint: lint-cpp lint-python
+
+lint-python: $(TESTING)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf build dist $(PACKAGE)

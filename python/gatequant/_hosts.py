@@ -1,0 +1,57 @@
+"""Sends a call to NumPy or torch, whichever its first argument belongs to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gatequant import _native
+
+# Imported now, not at the first call, so that a saved graph finds torch.ops.gatequant.
+try:
+    from gatequant import _torch
+except ImportError as error:
+    WHY_NO_TORCH = f" (torch tensors cannot be used: {error})"
+else:
+    WHY_NO_TORCH = ""
+
+_FORMAT_OF_DTYPE = {
+    "float8_e5m2": "e5m2",
+    "float8_e4m3fn": "e4m3",
+    "float4_e2m1fn": "e2m1",
+    "float4_e2m1fn_x2": "e2m1",
+}
+
+
+def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Any] | None) -> Any:
+    """Returns the operator's new output, or sequence of outputs; with `out`, fills those instead."""
+    first = arguments[0]
+    if not WHY_NO_TORCH and isinstance(first, _torch.Tensor):
+        return _torch.run(operator, arguments, out)
+    if isinstance(first, np.ndarray):
+        return _native.numpy_operators[operator](arguments, out)
+    raise TypeError(
+        f"the first argument of {operator} is of type {type(first).__name__}, "
+        f"but must be a torch tensor or a NumPy array{WHY_NO_TORCH}"
+    )
+
+
+def ends_like(ends: Any, matrix: Any) -> Any:
+    """Group ends given as a list become an array of the matrix's kind."""
+    if not isinstance(ends, (list, tuple)):
+        return ends
+    if not WHY_NO_TORCH and isinstance(matrix, _torch.Tensor):
+        return _torch.tensor(ends, device=matrix.device)
+    return np.array(ends)
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a torch dtype, a NumPy dtype or a NumPy scalar type. A name stays as it is."""
+    if isinstance(dtype, str):
+        return dtype
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
+def format_name(fmt: object) -> str:
+    name = dtype_name(fmt)
+    return _FORMAT_OF_DTYPE.get(name, name)

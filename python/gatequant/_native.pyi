@@ -1,0 +1,29 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+Size: TypeAlias = Any  # int or torch.SymInt
+Shapes: TypeAlias = list[tuple[int, list[Size], bool]]  # dtype code, sizes, whether column-major
+
+version: str
+mx_formats: dict[str, int]
+torch_dtypes: dict[int, str]
+numpy_operators: dict[str, Callable[[tuple[object, ...], Sequence[object] | None], Any]]
+
+def cpu_isa() -> str: ...
+def built_with_cuda() -> bool: ...
+def default_workers() -> int: ...
+def register_torch_operators(extension: str, /) -> None: ...
+def take_torch_failure() -> Exception | None: ...
+def mx_shapes(
+    rows: Size,
+    width: Size,
+    gated: bool,
+    fmt: str,
+    axes: str,
+    layout: str,
+    groups: Size | None,
+    row_weight_grad: bool,
+) -> Shapes: ...
+def gate_gelu_shapes(rows: Size, width: Size, /) -> Shapes: ...
+def glu_quant_shapes(rows: Size, width: Size, fmt: str, blocked: bool, /) -> Shapes: ...
+def dequantized_shapes(rows: Size, cols: Size, dtype: str, /) -> Shapes: ...

@@ -1,0 +1,53 @@
+"""torch.ops.gatequant: registers the operators, and calls them."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, tensor
+from torch.compiler import is_compiling
+
+from gatequant import _fake, _native
+
+__all__ = ["OPERATORS", "OPERATORS_INTO", "Tensor", "run", "tensor"]
+
+if torch.__version__ < (2, 11):
+    raise ImportError(f"gatequant needs torch 2.11 or later, not {torch.__version__}")
+
+_native.register_torch_operators(torch._C.__file__)
+
+OPERATORS = {name: getattr(torch.ops.gatequant, name).default for name in _native.numpy_operators}
+OPERATORS_INTO = {name: getattr(torch.ops.gatequant, f"{name}_into").default for name in OPERATORS}
+
+_library = torch.library.Library("gatequant", "FRAGMENT")
+for _op in (*OPERATORS.values(), *OPERATORS_INTO.values()):
+    torch.library.register_fake(_op, _fake.kernel_for(_op), lib=_library)
+    # Skipping autograd accepts inputs that require grad, and leaves the outputs outside the graph.
+    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
+
+
+def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Tensor] | None) -> Any:
+    if type(arguments[0]) is not Tensor and "torch.distributed.tensor" in sys.modules:
+        import gatequant.distributed  # noqa: F401  (registers the DTensor rules; slow to import)
+    try:
+        if out is None:
+            return OPERATORS[operator](*arguments)
+        OPERATORS_INTO[operator](out, *arguments)
+    except RuntimeError as error:
+        if is_compiling():
+            raise
+        raise _with_its_kind(error) from None
+    if not is_compiling():
+        torch.autograd.graph.increment_version(out)  # lets autograd notice that a saved tensor changed
+    return None
+
+
+def _with_its_kind(error: RuntimeError) -> Exception:
+    """torch reports a refused call, and an argument that does not fit the schema, as a RuntimeError."""
+    failure = _native.take_torch_failure()
+    if failure is not None and str(failure) in str(error):
+        return failure
+    if "Expected a value of type" in str(error):
+        return TypeError(str(error).splitlines()[0])
+    return error

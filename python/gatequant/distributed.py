@@ -1,0 +1,1 @@
+"""DTensor rules for torch.ops.gatequant."""
