@@ -12,15 +12,13 @@ target_compile_options(gatequant_internal INTERFACE
 add_library(gatequant_core STATIC
   api/backends.cc
   api/c_api.cc
-  cpu/isa.cc
-  cpu/thread_pool.cc
   ops/mx_call.cc
   ops/row_calls.cc
   ops/source.cc
   ops/tensors.cc
   reference/backend.cc)
-target_include_directories(gatequant_core SYSTEM PRIVATE "${GATEQUANT_HIGHWAY_INCLUDE}")
 target_link_libraries(gatequant_core PUBLIC gatequant_internal Threads::Threads)
+add_subdirectory(cpu)
 
 # The library that users link: the C interface alone.
 add_library(gatequant SHARED api/version.cc)

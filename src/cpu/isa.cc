@@ -1,14 +1,60 @@
 #include "cpu/isa.h"
 
-#include <vector>
+#include <array>
 
+#include "cpu/drivers.h"
 #include "reference/backend.h"
 
 namespace gatequant::cpu {
 
+// Defined by simd/kernels.cc, once for each.
+extern const Kernels kAvx512VbmiKernels, kAvx512Kernels, kAvx2Kernels, kNeonKernels;
+
+namespace {
+
+class VectorBackend final : public Backend {
+ public:
+  explicit constexpr VectorBackend(const Kernels& kernels) : kernels_(kernels) {}
+
+  Failure run(const MxPlan& plan, const Execution& on) const override { return run_plan(plan, on); }
+  Failure run(const GateGeluPlan& plan, const Execution& on) const override { return run_plan(plan, on); }
+  Failure run(const GluQuantPlan& plan, const Execution& on) const override { return run_plan(plan, on); }
+  Failure run(const DequantizePlan& plan, const Execution& on) const override { return run_plan(plan, on); }
+
+ private:
+  template <class Plan>
+  Failure run_plan(const Plan& plan, const Execution& execution) const {
+    drive(kernels_, plan, execution.context);
+    return nullptr;
+  }
+
+  const Kernels& kernels_;
+};
+
+template <const Kernels& kKernels>
+constinit const VectorBackend kBackend(kKernels);
+
+}  // namespace
+
 std::span<const Isa> supported_isas() {
-  static const std::vector<Isa> isas = {{"reference", "reference", &reference::backend()}};
-  return isas;
+#ifdef __x86_64__
+  static const std::array<Isa, 4> all = {{{"avx512", "avx512-vbmi", &kBackend<kAvx512VbmiKernels>},
+                                          {"avx512", "avx512", &kBackend<kAvx512Kernels>},
+                                          {"avx2", "avx2", &kBackend<kAvx2Kernels>},
+                                          {"reference", "reference", &reference::backend()}}};
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  // Ice Lake, Zen 4 and later.
+  const bool vbmi = avx512 && __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512vbmi") &&
+                    __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("gfni");
+  return std::span(all).last(1 + size_t{avx2} + size_t{avx512} + size_t{vbmi});
+#else
+  static const std::array<Isa, 2> all = {
+      {{"neon", "neon", &kBackend<kNeonKernels>}, {"reference", "reference", &reference::backend()}}};
+  return all;
+#endif
 }
 
 }  // namespace gatequant::cpu

@@ -1,0 +1,32 @@
+# The drivers are compiled once, and the vector loops once for each instruction set. Highway marks each
+# function with its target, so no file needs -m flags and no shared inline function can leak wide code.
+target_sources(gatequant_core PRIVATE
+  dequantize_driver.cc
+  isa.cc
+  key_maker.cc
+  mx_driver.cc
+  operands.cc
+  row_drivers.cc
+  thread_pool.cc
+  tile_scales.cc
+  workers.cc)
+
+function(gatequant_add_kernels name highway_target)
+  add_library(gatequant_${name} OBJECT simd/kernels.cc)
+  target_link_libraries(gatequant_${name} PRIVATE gatequant_internal)
+  target_include_directories(gatequant_${name} SYSTEM PRIVATE "${GATEQUANT_HIGHWAY_INCLUDE}")
+  target_compile_definitions(gatequant_${name} PRIVATE
+    GATEQUANT_KERNELS=k${name}Kernels HWY_COMPILE_ONLY_STATIC HWY_BASELINE_TARGETS=${highway_target}
+    HWY_WANT_AVX3_DL HWY_IS_DEBUG_BUILD=0)
+  # GCC would otherwise undo the interleaving of a batch's vectors.
+  target_compile_options(gatequant_${name} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>")
+  target_sources(gatequant_core PRIVATE $<TARGET_OBJECTS:gatequant_${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  gatequant_add_kernels(Neon HWY_NEON_WITHOUT_AES)
+else()
+  gatequant_add_kernels(Avx512Vbmi HWY_AVX3_DL)
+  gatequant_add_kernels(Avx512 HWY_AVX3)
+  gatequant_add_kernels(Avx2 HWY_AVX2)
+endif()

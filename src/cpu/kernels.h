@@ -1,0 +1,130 @@
+// The vector loops that each instruction set provides. The drivers, which are compiled once, join them.
+//
+// MX values pass between loops as keys: a float32's top 16 bits, the last of them set if any lower bit
+// is. Every later rounding keeps fewer bits, so it treats a key as it would the value.
+#pragma once
+
+#include "cpu/prefetcher.h"
+#include "ops/plans.h"
+
+namespace gatequant::cpu {
+
+// Loops that read a call's tensors need this many columns. Shorter runs are staged.
+inline constexpr int64_t kMinRun = 128;
+// Scratch rows are padded to the widest vector, and strips to eight blocks.
+inline constexpr int64_t kVectorBytes = 64;
+inline constexpr int64_t kStripMultiple = 8 * int64_t{kBlock};
+
+// A run of columns of one row. A call with no activation has its values in `gate`.
+struct Operands {
+  const uint8_t* gate;
+  const uint8_t* up;
+  const uint8_t* grad;
+  float weight;
+};
+
+enum class Result : uint8_t { kInput, kGlu, kGateGradient, kUpGradient };
+
+struct KeyRow {
+  uint16_t* keys;
+  // For float32, whose subnormals lose too much as keys: keys of the magnitudes times 2^149.
+  uint16_t* lifted;
+  float* weight_terms;  // kUpGradient only; may be null
+};
+
+using KeysLoop = void (*)(const Glu&, const Operands&, int64_t count, const KeyRow&, Prefetcher&);
+// Writes values, rounded to their dtype, times `factors` (which may be null).
+using ValuesLoop = void (*)(const Glu&, const Operands&, int64_t count, const float* factors, float* values,
+                            Prefetcher&);
+
+struct Int8Row {
+  const float* scale;
+  float clamp;
+  uint8_t* out;
+  bool stream;
+};
+using GateGeluLoop = void (*)(const Glu&, const Operands&, int64_t count, const Int8Row&, Prefetcher&);
+
+// What a set of blocks needs beyond the common path. Each level includes the one before.
+enum class Care : uint8_t { kNone, kNan, kTiny };
+
+struct BlockScales {
+  uint8_t* bytes;
+  uint8_t* floors;  // the exponent of the values that are too small to round up to the least code
+};
+
+struct EncodeJob {
+  int64_t rows;
+  int64_t cols;
+  int64_t width;           // the pitch of the three scratch arrays, in values
+  const uint16_t* keys;    // read by the row side
+  const uint16_t* lifted;  // null unless float32
+  uint8_t* parts;          // what the row side leaves for the column side; null if there is none
+  BlockScales scales;
+  OutLines out;
+  bool pack;  // FP4 two to a byte
+  bool stream;
+};
+using EncodeLoop = void (*)(const EncodeJob&, Prefetcher&);
+inline constexpr int64_t kMaxPartBytes = 4;
+
+// Indexed by Care.
+struct Encoders {
+  EncodeLoop rows[3];
+  EncodeLoop columns[3];
+  EncodeLoop parts_only;
+  int64_t part_bytes;
+};
+
+// Where a row's codes are in its bytes.
+enum class Packing : uint8_t { kBytes, kPairs, kLowNibbles, kHighNibbles };
+
+struct DecodeRow {
+  Format format;
+  Packing packing;
+  const uint8_t* codes;
+  const uint8_t* scales;  // one a column, or one a block
+  int64_t count;
+  uint8_t* out;
+  bool stream;
+};
+using DecodeLoop = void (*)(const DecodeRow&);
+
+struct ScaledRow {
+  const float* values;  // padded with zeros to kMinRun
+  int64_t count;
+  const float* scales;  // one for each kWideBlock values
+  uint8_t* out;
+  bool stream;
+};
+
+struct Kernels {
+  KeysLoop (*keys_loop)(const Source&, Result);
+  ValuesLoop (*values_loop)(const Source&);
+  GateGeluLoop (*gate_gelu_loop)(const GateGeluPlan&);
+  Encoders (*encoders)(Format, Rounding);
+  DecodeLoop (*decode_loop)(Dtype, Axes);
+
+  // Largest magnitudes, as keys shifted left by one, of `count` keys in rows of `width`: each row block's
+  // goes to `row_amax`, and each column's raises `col_amax`. Either may be null.
+  void (*measure)(const uint16_t* keys, int64_t count, int64_t width, uint16_t* row_amax, uint16_t* col_amax);
+  // Writes whole vectors.
+  Care (*scale_blocks)(Format, ScaleRule, const uint16_t* amax, int64_t count, const BlockScales&);
+
+  // The largest magnitude_bits() of each kWideBlock values.
+  void (*measure_wide_blocks)(const float* values, int64_t blocks, uint32_t* amax);
+  void (*encode_scaled)(RowFormat, const ScaledRow&, Prefetcher&);
+
+  void (*unzip)(Dtype, const uint8_t* pairs, int64_t count, uint8_t* even, uint8_t* odd);
+  // Reads and writes whole vectors.
+  void (*zip_keys)(const uint16_t* even, const uint16_t* odd, int64_t count, uint16_t* pairs);
+  void (*add)(const float* terms, int64_t count, float* sums);
+  // Line i of `lines` becomes lines 2i and 2i + 1, the first in the low nibbles. Works on whole vectors.
+  void (*pack_lines)(OutLines lines, int64_t count, int64_t bytes);
+  // Turns `count` lines of `bytes` into `bytes` lines of `count`. Reads in runs of 16 bytes.
+  void (*transpose)(InLines from, int64_t count, int64_t bytes, OutLines to, bool stream);
+  // Orders streaming stores before what follows.
+  void (*finish_streaming)();
+};
+
+}  // namespace gatequant::cpu

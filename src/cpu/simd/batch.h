@@ -1,0 +1,68 @@
+// The activation recipes on batches of vectors. A recipe is one long chain of dependent operations;
+// running several chains in step keeps the arithmetic units busy.
+#pragma once
+
+#include "cpu/simd/primitives.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatequant::cpu::HWY_NAMESPACE {
+
+#ifndef GQ_K
+#define GQ_K 4
+#endif
+inline constexpr int kBatchVectors = GQ_K;
+inline constexpr int64_t kBatch = kBatchVectors * kFloats;
+static_assert(kBatch <= kMinRun && kBatchVectors % 4 == 0);
+
+struct Float {
+  Floats v[kBatchVectors];
+};
+
+#define GQ_FOR_EACH(i, step) _Pragma("GCC unroll 8") for (int64_t i = 0; (i) < kBatchVectors; (i) += (step))
+
+// Returns the batch whose vector i is the expression.
+#define GQ_RETURN_EACH(...)                      \
+  Float result;                                  \
+  GQ_FOR_EACH(i, 1) result.v[i] = (__VA_ARGS__); \
+  return result
+
+HWY_INLINE Float splat(float c) { GQ_RETURN_EACH(hn::Set(df32, c)); }
+HWY_INLINE Float operator+(const Float& a, const Float& b) { GQ_RETURN_EACH(a.v[i] + b.v[i]); }
+HWY_INLINE Float operator-(const Float& a, const Float& b) { GQ_RETURN_EACH(a.v[i] - b.v[i]); }
+HWY_INLINE Float operator*(const Float& a, const Float& b) { GQ_RETURN_EACH(a.v[i] * b.v[i]); }
+HWY_INLINE Float operator/(const Float& a, const Float& b) { GQ_RETURN_EACH(a.v[i] / b.v[i]); }
+HWY_INLINE Float magnitude(const Float& a) { GQ_RETURN_EACH(hn::Abs(a.v[i])); }
+
+HWY_INLINE Float fused(const Float& a, const Float& b, const Float& c) {
+  static_assert(HWY_NATIVE_FMA);
+  GQ_RETURN_EACH(hn::MulAdd(a.v[i], b.v[i], c.v[i]));
+}
+
+HWY_INLINE Float clamp_magnitude(const Float& a, const Float& bound) {
+  GQ_RETURN_EACH(clamp_magnitude(a.v[i], bound.v[i]));
+}
+
+HWY_INLINE Float if_less(const Float& a, const Float& b, const Float& yes, const Float& no) {
+  GQ_RETURN_EACH(hn::IfThenElse(a.v[i] < b.v[i], yes.v[i], no.v[i]));
+}
+
+HWY_INLINE Float bits_to_exponent(const Float& a) {
+  GQ_RETURN_EACH(hn::BitCast(df32, hn::ShiftLeft<23>(hn::BitCast(du32, a.v[i]))));
+}
+
+#define GQ_RECIPE HWY_INLINE
+#include "numerics/recipes.inc"
+#undef GQ_RECIPE
+
+// Calls body(col) for batches that cover [0, count), the last overlapping the one before if it must.
+template <class Body>
+HWY_INLINE void for_each_batch(int64_t count, Prefetcher& ahead, Body body) {
+  Prefetcher prefetcher = ahead;
+  for (int64_t col = 0; col < count; col += kBatch) {
+    body(lesser(col, count - kBatch), prefetcher);
+  }
+  ahead = prefetcher;
+}
+
+}  // namespace gatequant::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,165 @@
+// Keys to codes, a byte a value. cpu/code_tables.h explains the method.
+#pragma once
+
+#include "cpu/code_tables.h"
+#include "cpu/simd/primitives.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatequant::cpu::HWY_NAMESPACE {
+
+// A key in two bytes.
+struct Fields {
+  Bytes exponent;
+  Bytes signed_mantissa;
+};
+
+HWY_INLINE Fields fields_of(Words first, Words second) {
+  const Bytes upper = hn::ConcatOdd(du8, hn::BitCast(du8, second), hn::BitCast(du8, first));
+  const Bytes lower = hn::ConcatEven(du8, hn::BitCast(du8, second), hn::BitCast(du8, first));
+#if GQ_VBMI
+  const Bytes exponent =
+      hn::ConcatOdd(du8, hn::BitCast(du8, second + second), hn::BitCast(du8, first + first));
+#else
+  const Bytes exponent = upper + upper - hn::BitCast(du8, hn::BroadcastSignBit(hn::BitCast(di8, lower)));
+#endif
+  return {exponent, hn::BitwiseIfThenElse(bytes_of(0x80), upper, lower)};
+}
+
+HWY_INLINE Fields load_fields(const uint16_t* keys) {
+  return fields_of(hn::Load(du16, keys), hn::Load(du16, keys + kWords));
+}
+
+// A subnormal key as 1.mantissa * 2^(-127 - drop). A zero drops out of every format's reach.
+struct Normalized {
+  Bytes drop;
+  Bytes mantissa;  // the top bit is undefined
+};
+
+HWY_INLINE Normalized normalize(Bytes signed_mantissa) {
+  alignas(16) static constexpr uint8_t kDropOfUpper[16] = {99, 3, 2, 2, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0};
+  alignas(16) static constexpr uint8_t kDropOfLower[16] = {99, 6, 5, 5, 4, 4, 4, 4};
+  alignas(16) static constexpr uint8_t kFactorOfDrop[16] = {2, 4, 8, 16, 32, 64, 128};
+  const Bytes upper = shift_pairs_right<3>(signed_mantissa) & bytes_of(15);
+  const Bytes drop = hn::Min(lookup16(hn::LoadDup128(du8, kDropOfUpper), upper),
+                             lookup16(hn::LoadDup128(du8, kDropOfLower), signed_mantissa & bytes_of(7)));
+  return {drop, signed_mantissa * lookup16(hn::LoadDup128(du8, kFactorOfDrop), drop & bytes_of(15))};
+}
+
+HWY_INLINE Normalized normalize_lifted(const uint16_t* lifted) {
+  const Fields fields = load_fields(lifted);
+  return {bytes_of(149) - fields.exponent, fields.signed_mantissa};
+}
+
+// All that encoding needs to know of a value, whatever its scale.
+struct Parts {
+  Fields fields;
+  Bytes index_term;
+  Bytes code_term;
+};
+
+template <Format kFormat, Rounding kRounding>
+class Encoder {
+ public:
+  static constexpr bool kFp4 = values_per_byte(kFormat) == 2;
+  // Whether the two terms are a lookup each, and so not worth storing.
+  static constexpr bool kQuickTerms = GQ_VBMI && kRounding != Rounding::kFloor;
+  static constexpr int64_t kPartBytes = kQuickTerms ? 2 : kMaxPartBytes;
+
+  static HWY_INLINE Parts parts_of(const Fields& fields) {
+    const Bytes mantissa = fields.signed_mantissa;
+#if GQ_VBMI
+    if constexpr (kQuickTerms) {
+      return {fields, by_mantissa(kTables.index_by_mantissa.data(), mantissa),
+              by_mantissa(kTables.code_by_mantissa.data(), mantissa)};
+    }
+#endif
+    const Bytes mark = shift_pairs_right<6 - kBits>(mantissa) & bytes_of((2 << kBits) - 1);
+    const Bytes past_mark = mantissa & bytes_of((1 << (6 - kBits)) - 1);
+    const Bytes down = kRounding == Rounding::kFloor ? shift_pairs_right<7>(mantissa) & bytes_of(1)
+                                                     : by_slot(kTables.tie_goes_down.data(), mark);
+    const Bytes slot = kRounding == Rounding::kAway ? mark : mark - hn::SaturatedSub(down, past_mark);
+    return {fields, by_slot(kTables.index_step.data(), slot) + bytes_of(kTables.index_base),
+            by_slot(kTables.code_step.data(), slot) + bytes_of(kTables.code_base)};
+  }
+
+  static HWY_INLINE void store_parts(const Parts& parts, uint8_t* to) {
+    hn::Store(parts.fields.exponent, du8, to);
+    hn::Store(parts.fields.signed_mantissa, du8, to + kBytes);
+    if constexpr (!kQuickTerms) {
+      hn::Store(parts.index_term, du8, to + 2 * kBytes);
+      hn::Store(parts.code_term, du8, to + 3 * kBytes);
+    }
+  }
+
+  static HWY_INLINE Parts load_parts(const uint8_t* from) {
+    const Fields fields{hn::Load(du8, from), hn::Load(du8, from + kBytes)};
+    if constexpr (kQuickTerms) return parts_of(fields);
+    return {fields, hn::Load(du8, from + 2 * kBytes), hn::Load(du8, from + 3 * kBytes)};
+  }
+
+  // For finite blocks whose floor is not below exponent 0, where subnormal keys all round as zeros do.
+  static HWY_INLINE Bytes encode(const Parts& parts, Bytes floor) {
+    return encode_binade(parts.fields, parts, hn::SaturatedSub(parts.fields.exponent, floor));
+  }
+
+  // For any finite block.
+  static HWY_INLINE Bytes encode_tiny(const Fields& fields, const Normalized& normalized, Bytes scale) {
+    const Bytes depth = bytes_of(floor_depth(kFormat));
+    const auto subnormal = fields.exponent == hn::Zero(du8);
+    const Bytes binade =
+        hn::SaturatedSub(fields.exponent, hn::SaturatedSub(scale, depth)) + hn::SaturatedSub(depth, scale);
+    const Bytes shifted = hn::BitwiseIfThenElse(bytes_of(0x80), fields.signed_mantissa, normalized.mantissa);
+    const Parts parts =
+        parts_of({fields.exponent, hn::IfThenElse(subnormal, shifted, fields.signed_mantissa)});
+    return encode_binade(fields, parts,
+                         hn::SaturatedSub(binade, hn::IfThenElseZero(subnormal, normalized.drop)));
+  }
+
+  static HWY_INLINE Bytes poison(Bytes codes, Bytes scale) {
+    return hn::IfThenElse(scale == bytes_of(kNanScale), bytes_of(traits(kFormat).nan_code), codes);
+  }
+
+ private:
+  static constexpr int kBits = traits(kFormat).mantissa_bits;
+  static constexpr int kLargest = traits(kFormat).largest_code;
+  static constexpr const CodeTables& kTables = kCodeTables<kFormat, kRounding>;
+
+  static HWY_INLINE Bytes by_slot(const uint8_t* table, Bytes slot) {
+    return lookup16(hn::LoadDup128(du8, table), slot);
+  }
+
+#if GQ_VBMI
+  static HWY_INLINE Bytes by_mantissa(const uint8_t* table, Bytes mantissa) {
+    return lookup128(hn::LoadU(du8, table), hn::LoadU(du8, table + kBytes), mantissa);
+  }
+#endif
+
+  // `index` counts up to 255 at the table's last entry.
+  static HWY_INLINE Bytes subnormal_code(Bytes index) {
+    const uint8_t* table = kTables.subnormal_codes.data();
+#if GQ_VBMI
+    return lookup64(hn::LoadU(du8, table), index);
+#else
+    const Bytes last = by_slot(table + 48, index - bytes_of(240));
+    if constexpr (subnormal_entries(kFormat) == 16) return last;
+    // Where the index is in the last 16 entries, this finds a smaller code than theirs, or 0.
+    return hn::Max(last, by_slot(table + 32, index - bytes_of(224)));
+#endif
+  }
+
+  static HWY_INLINE Bytes encode_binade(const Fields& fields, const Parts& terms, Bytes binade) {
+    const Bytes u = shift_pairs_left<kBits>(binade);
+    const Bytes normal = hn::SaturatedSub(hn::SaturatedAdd(u, terms.code_term), bytes_of(255 - kLargest));
+    Bytes code = hn::Max(normal, subnormal_code(hn::SaturatedAdd(u, terms.index_term)));
+    const Bytes sign = fields.signed_mantissa;
+    if constexpr (kRounding == Rounding::kFloor) {
+      const Bytes magnitude = hn::OrAnd(fields.exponent, sign, bytes_of(0x7F));
+      code = hn::Min(code + hn::Min(magnitude, shift_pairs_right<7>(sign) & bytes_of(1)), bytes_of(kLargest));
+    }
+    return kFp4 ? hn::OrAnd(code, shift_pairs_right<4>(sign), bytes_of(8))
+                : hn::OrAnd(code, sign, bytes_of(0x80));
+  }
+};
+
+}  // namespace gatequant::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,31 @@
+// One instruction set's table of loops.
+#include "cpu/simd/decode_loops.h"
+#include "cpu/simd/encode_loops.h"
+#include "cpu/simd/move_loops.h"
+#include "cpu/simd/scale_loops.h"
+#include "cpu/simd/source_loops.h"
+
+namespace gatequant::cpu {
+
+namespace simd = HWY_NAMESPACE;
+
+extern const Kernels GATEQUANT_KERNELS;
+const Kernels GATEQUANT_KERNELS = {
+    .keys_loop = simd::keys_loop,
+    .values_loop = simd::values_loop,
+    .gate_gelu_loop = simd::gate_gelu_loop,
+    .encoders = simd::encoders,
+    .decode_loop = simd::decode_loop,
+    .measure = simd::measure,
+    .scale_blocks = simd::scale_blocks,
+    .measure_wide_blocks = simd::measure_wide_blocks,
+    .encode_scaled = simd::encode_scaled,
+    .unzip = simd::unzip,
+    .zip_keys = simd::zip_keys,
+    .add = simd::add,
+    .pack_lines = simd::pack_lines,
+    .transpose = simd::transpose,
+    .finish_streaming = [] { hwy::FlushStream(); },
+};
+
+}  // namespace gatequant::cpu

@@ -1,0 +1,123 @@
+// Highway, and the few operations for which an instruction set has better than Highway exposes.
+// Everything in this folder is compiled once for each instruction set; see src/CMakeLists.txt.
+#pragma once
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include "cpu/kernels.h"
+
+#define GQ_AVX512 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
+#define GQ_VBMI (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL)
+
+HWY_BEFORE_NAMESPACE();
+namespace gatequant::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr hn::ScalableTag<uint8_t> du8;
+inline constexpr hn::ScalableTag<int8_t> di8;
+inline constexpr hn::ScalableTag<uint16_t> du16;
+inline constexpr hn::ScalableTag<int16_t> di16;
+inline constexpr hn::ScalableTag<uint32_t> du32;
+inline constexpr hn::ScalableTag<int32_t> di32;
+inline constexpr hn::ScalableTag<float> df32;
+inline constexpr hn::Rebind<hwy::float16_t, decltype(df32)> df16;
+inline constexpr hn::Rebind<uint16_t, decltype(df32)> du16_half;
+inline constexpr hn::Half<decltype(du8)> du8_half;
+
+using Bytes = hn::Vec<decltype(du8)>;
+using Words = hn::Vec<decltype(du16)>;
+using Ints = hn::Vec<decltype(di32)>;
+using Floats = hn::Vec<decltype(df32)>;
+
+inline constexpr int64_t kBytes = hn::MaxLanes(du8);
+inline constexpr int64_t kWords = kBytes / 2;
+inline constexpr int64_t kFloats = kBytes / 4;
+
+HWY_INLINE Bytes bytes_of(int value) { return hn::Set(du8, static_cast<uint8_t>(value)); }
+HWY_INLINE Words words_of(uint32_t value) { return hn::Set(du16, static_cast<uint16_t>(value)); }
+
+// For shifts whose spill between neighbouring bytes is empty or masked off.
+template <int kBits>
+HWY_INLINE Bytes shift_pairs_left(Bytes v) {
+  return hn::BitCast(du8, hn::ShiftLeft<kBits>(hn::BitCast(du16, v)));
+}
+
+template <int kBits>
+HWY_INLINE Bytes shift_pairs_right(Bytes v) {
+  return hn::BitCast(du8, hn::ShiftRight<kBits>(hn::BitCast(du16, v)));
+}
+
+// A 16-entry table. A negative index gives 0.
+HWY_INLINE Bytes lookup16(Bytes table, Bytes index) { return hn::TableLookupBytesOr0(table, index); }
+
+#if GQ_VBMI
+// These use only as many of an index's low bits as they need.
+HWY_INLINE Bytes lookup64(Bytes table, Bytes index) {
+  return {_mm512_permutexvar_epi8(index.raw, table.raw)};
+}
+HWY_INLINE Bytes lookup128(Bytes low, Bytes high, Bytes index) {
+  return {_mm512_permutex2var_epi8(low.raw, index.raw, high.raw)};
+}
+#endif
+
+HWY_INLINE Floats clamp_magnitude(Floats v, Floats bound) {
+#if GQ_AVX512
+  return {_mm512_range_ps(v.raw, bound.raw, 2)};
+#else
+  return hn::Min(hn::Max(v, hn::Neg(bound)), bound);
+#endif
+}
+
+// The nearest integer, or something beyond int8's range on the right side of it. NaN gives 0.
+HWY_INLINE Ints round_for_int8(Floats v) {
+#if HWY_ARCH_X86
+  const Floats capped = hn::IfThenElseZero(hn::Eq(v, v), hn::Min(v, hn::Set(df32, 128)));
+#if GQ_AVX512
+  return {_mm512_cvtps_epi32(capped.raw)};
+#else
+  return {_mm256_cvtps_epi32(capped.raw)};
+#endif
+#else
+  return hn::NearestInt(v);
+#endif
+}
+
+HWY_INLINE Bytes saturate_to_int8(Ints a, Ints b, Ints c, Ints d) {
+#if HWY_ARCH_X86
+  // x86 packs within 128-bit blocks; one permutation puts both rounds right.
+  const auto packed =
+      hn::ReorderDemote2To(di8, hn::ReorderDemote2To(di16, a, b), hn::ReorderDemote2To(di16, c, d));
+  const Ints lane = hn::Iota(di32, 0);
+  constexpr int kLog2Blocks = GQ_AVX512 ? 2 : 1;
+  const Ints from =
+      hn::ShiftLeft<2>(lane & hn::Set(di32, (1 << kLog2Blocks) - 1)) | hn::ShiftRight<kLog2Blocks>(lane);
+  return hn::BitCast(du8, hn::TableLookupLanes(hn::BitCast(di32, packed), hn::IndicesFromVec(di32, from)));
+#else
+  return hn::BitCast(
+      du8, hn::OrderedDemote2To(di8, hn::OrderedDemote2To(di16, a, b), hn::OrderedDemote2To(di16, c, d)));
+#endif
+}
+
+// `stream` is only for addresses aligned to the vector.
+template <class D>
+HWY_INLINE void put(hn::Vec<D> v, D d, uint8_t* to, bool stream) {
+  if (stream) {
+    hn::Stream(v, d, to);
+  } else {
+    hn::StoreU(v, d, to);
+  }
+}
+
+// Stores as much of `v` as `room` allows.
+HWY_INLINE void put_up_to(Bytes v, uint8_t* to, int64_t room, bool stream) {
+  if (HWY_LIKELY(room >= kBytes)) {
+    put(v, du8, to, stream);
+  } else if (room > 0) {
+    hn::StoreN(v, du8, to, static_cast<size_t>(room));
+  }
+}
+
+}  // namespace gatequant::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
