@@ -1,0 +1,3 @@
+add_executable(gatequant_bench memory_limit.cc time_calls.cc)
+target_link_libraries(gatequant_bench PRIVATE gatequant_core)
+set_source_files_properties(memory_limit.cc PROPERTIES COMPILE_OPTIONS -march=native)

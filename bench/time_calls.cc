@@ -1,0 +1,264 @@
+// Times calls through the C interface. Each input line is a case, as key=value words that bench/cases.py
+// describes; each output line is its seconds a call and the bytes that it reads and writes.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstdlib>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <random>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "gatequant/gatequant.h"
+#include "memory_limit.h"
+#include "numerics/formats.h"
+
+namespace gatequant::bench {
+namespace {
+
+const std::map<std::string, int32_t> kWords = {{"bfloat16", GQ_BFLOAT16},
+                                               {"float16", GQ_FLOAT16},
+                                               {"float32", GQ_FLOAT32},
+                                               {"int8", GQ_INT8},
+                                               {"e4m3", GQ_E4M3},
+                                               {"e5m2", GQ_E5M2},
+                                               {"e2m1", GQ_E2M1},
+                                               {"e1m2", GQ_E1M2},
+                                               {"both", GQ_AXES_BOTH},
+                                               {"row", GQ_AXES_ROW},
+                                               {"col", GQ_AXES_COL},
+                                               {"plain", GQ_LAYOUT_PLAIN},
+                                               {"paired", GQ_LAYOUT_PAIRED},
+                                               {"gemm", GQ_LAYOUT_GEMM},
+                                               {"rint", GQ_ROUND_RINT},
+                                               {"floor", GQ_ROUND_FLOOR},
+                                               {"round", GQ_ROUND_AWAY},
+                                               {"silu", GQ_SILU},
+                                               {"gelu_tanh", GQ_GELU_TANH},
+                                               {"gelu", GQ_GELU}};
+
+class Case {
+ public:
+  explicit Case(const std::string& line) {
+    std::istringstream words(line);
+    for (std::string key, value; std::getline(words >> std::ws, key, '=') && words >> value;)
+      values_[key] = value;
+  }
+
+  bool is(const std::string& key, const std::string& value) const { return values_.at(key) == value; }
+  int32_t word(const std::string& key) const { return kWords.at(values_.at(key)); }
+  int64_t number(const std::string& key) const { return std::stoll(values_.at(key)); }
+
+ private:
+  std::map<std::string, std::string> values_;
+};
+
+// Hands out the same pages for every case, so that no case pays for page faults.
+class Arena {
+ public:
+  void clear() { used_ = bytes_ = 0; }
+  int64_t bytes() const { return bytes_; }
+
+  uint8_t* take(int64_t bytes) {
+    uint8_t* start = memory_ + used_;
+    bytes_ += bytes;
+    used_ += round_up(bytes, 4096) + 320;
+    if (used_ > kCapacity) throw std::bad_alloc();
+    return start;
+  }
+
+  gq_tensor place(gq_tensor tensor) {
+    tensor.data = take(gq_tensor_bytes(&tensor));
+    return tensor;
+  }
+
+  void place(gq_mx_outputs& out) {
+    for (gq_tensor* tensor : {&out.row_data, &out.row_scales, &out.col_data, &out.col_scales,
+                              &out.padded_ends, &out.row_weight_grad}) {
+      *tensor = place(*tensor);
+    }
+  }
+
+ private:
+  static constexpr int64_t kCapacity = int64_t{6} << 30;
+  uint8_t* memory_ = static_cast<uint8_t*>(std::aligned_alloc(4096, kCapacity));
+  int64_t used_ = 0;
+  int64_t bytes_ = 0;
+};
+
+// Normal values, of which data=zeros, subnormals or nans replaces one in a hundred; data=tiny scales all
+// into the subnormal range.
+void fill(const Case& c, const gq_tensor& tensor) {
+  const auto dtype = static_cast<Dtype>(tensor.dtype);
+  const float subnormal = dtype == Dtype::kFloat16 ? 0x1p-17F : 0x1p-129F;
+  const float special = c.is("data", "nans") ? NAN : c.is("data", "subnormals") ? subnormal : 0;
+  const bool sprinkled = special != 0 || c.is("data", "zeros");
+  const float factor = c.is("data", "tiny") ? subnormal : 1;
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  std::normal_distribution<float> normal;
+  auto* bytes = static_cast<uint8_t*>(tensor.data);
+  const int64_t size = gq_tensor_bytes(&tensor);
+  const int64_t period = std::min<int64_t>(size, 65537 * int64_t{4});
+  for (int64_t at = 0; at < period; at += byte_size(dtype)) {
+    const float value = sprinkled && random() % 100 == 0 ? special : normal(random) * factor;
+    const uint16_t narrowed = narrow(dtype, value);
+    memcpy(bytes + at, dtype == Dtype::kFloat32 ? static_cast<const void*>(&value) : &narrowed,
+           byte_size(dtype));
+  }
+  for (int64_t at = period; at < size; at += period) memcpy(bytes + at, bytes, std::min(period, size - at));
+}
+
+void check(gq_status status) {
+  if (status != GQ_OK) throw std::runtime_error(gq_last_error());
+}
+
+double median_seconds(const std::function<void()>& call, double budget) {
+  using Clock = std::chrono::steady_clock;
+  call();
+  std::vector<double> samples;
+  for (double spent = 0; samples.size() < 5 || spent < budget; spent += samples.back()) {
+    const Clock::time_point start = Clock::now();
+    call();
+    samples.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  std::ranges::sort(samples);
+  return samples[samples.size() / 2];
+}
+
+class Timer {
+ public:
+  Timer(const Case& c, Arena& arena)
+      : case_(c),
+        arena_(arena),
+        rows_(c.number("rows")),
+        cols_(c.number("cols")),
+        context_{static_cast<int32_t>(c.number("workers")), nullptr, nullptr, nullptr} {
+    arena.clear();
+    glu_.activation = c.word("activation");
+    if (c.is("variant", "gpt-oss")) glu_ = {GQ_SILU, GQ_GATE_INTERLEAVED, 1.702F, 7, 1, nullptr};
+    if (c.is("variant", "weighted")) glu_.row_weight = &(weights_ = factors(rows_));
+    mx_ = {c.word("fmt"), c.word("axes"), GQ_SCALE_RCEIL, c.word("rounding"), c.word("layout"), group_ends()};
+  }
+
+  void run() {
+    if (case_.is("call", "limit")) return limit();
+    if (case_.is("call", "gate_gelu")) return gate_gelu();
+    if (case_.is("call", "glu_quant")) return glu_quant();
+    if (case_.is("call", "dequantize")) return dequantize();
+    mx();
+  }
+
+ private:
+  gq_tensor values(int64_t cols) {
+    const gq_tensor tensor = arena_.place(gq_matrix(nullptr, case_.word("dtype"), rows_, cols));
+    fill(case_, tensor);
+    return tensor;
+  }
+
+  gq_tensor factors(int64_t length) {
+    const gq_tensor tensor = arena_.place(gq_vector(nullptr, GQ_FLOAT32, length));
+    std::fill_n(static_cast<float*>(tensor.data), length, 20.0F);
+    return tensor;
+  }
+
+  // Sizes grow linearly from nothing to twice the mean.
+  const gq_tensor* group_ends() {
+    const int64_t groups = case_.number("groups");
+    if (groups == 0) return nullptr;
+    ends_ = arena_.place(gq_vector(nullptr, GQ_INT64, groups));
+    for (int64_t g = 1; g <= groups; ++g)
+      static_cast<int64_t*>(ends_.data)[g - 1] = rows_ * g * g / (groups * groups);
+    return &ends_;
+  }
+
+  void report(const std::function<gq_status()>& call, int64_t bytes) const {
+    const double budget = static_cast<double>(case_.number("milliseconds")) / 1000;
+    std::cout << median_seconds([&] { check(call()); }, budget) << ' ' << bytes << '\n' << std::flush;
+  }
+
+  void limit() {
+    const gq_tensor x = values(2 * cols_);
+    uint8_t* out = arena_.take(2 * rows_ * cols_);
+    const auto move = [&] {
+      return move_bytes(static_cast<uint8_t*>(x.data), out, rows_ * cols_ / 64, context_.max_workers);
+    };
+    report([&] { return move() >= 0 ? GQ_OK : GQ_BAD_VALUE; }, move());
+  }
+
+  void gate_gelu() {
+    const gq_tensor x = values(2 * cols_);
+    const gq_tensor scale = factors(cols_);
+    const gq_gate_gelu_options options{case_.is("variant", "constrained"), 3,
+                                       glu_.activation == GQ_GELU ? GQ_GELU : GQ_GELU_TANH};
+    gq_tensor out;
+    check(gq_gate_gelu_quant_outputs(&x, &scale, &options, &out));
+    out = arena_.place(out);
+    report([&] { return gq_gate_gelu_quant(&x, &scale, &options, &out, &context_); }, arena_.bytes());
+  }
+
+  void glu_quant() {
+    const gq_tensor x = values(2 * cols_);
+    const gq_glu_quant_options options{mx_.fmt, case_.is("variant", "blocked") ? 128 : 0, nullptr};
+    gq_tensor data;
+    gq_tensor scales;
+    check(gq_glu_quant_outputs(&x, &glu_, &options, &data, &scales));
+    data = arena_.place(data);
+    scales = arena_.place(scales);
+    report([&] { return gq_glu_quant(&x, &glu_, &options, &data, &scales, &context_); }, arena_.bytes());
+  }
+
+  void dequantize() {
+    const gq_tensor v = values(cols_);
+    gq_mx_outputs out;
+    check(gq_mx_quant_outputs(&v, &mx_, &out));
+    arena_.place(out);
+    check(gq_mx_quant(&v, &mx_, &out, &context_));
+    const gq_tensor& data = mx_.axes == GQ_AXES_ROW ? out.row_data : out.col_data;
+    const gq_tensor& scales = mx_.axes == GQ_AXES_ROW ? out.row_scales : out.col_scales;
+    report([&] { return gq_mx_dequantize(&data, &scales, &mx_, &v, &context_); }, arena_.bytes());
+  }
+
+  void mx() {
+    const bool plain = case_.is("call", "mx");
+    const bool backward = case_.is("call", "backward");
+    const gq_tensor x = values(plain ? cols_ : 2 * cols_);
+    const gq_tensor grad = values(backward ? cols_ : 0);
+    gq_mx_outputs out;
+    check(plain      ? gq_mx_quant_outputs(&x, &mx_, &out)
+          : backward ? gq_glu_backward_mx_quant_outputs(&grad, &x, &glu_, &mx_, &out)
+                     : gq_glu_mx_quant_outputs(&x, &glu_, &mx_, &out));
+    arena_.place(out);
+    report(
+        [&] {
+          return plain      ? gq_mx_quant(&x, &mx_, &out, &context_)
+                 : backward ? gq_glu_backward_mx_quant(&grad, &x, &glu_, &mx_, &out, &context_)
+                            : gq_glu_mx_quant(&x, &glu_, &mx_, &out, &context_);
+        },
+        arena_.bytes());
+  }
+
+  const Case& case_;
+  Arena& arena_;
+  int64_t rows_;
+  int64_t cols_;
+  gq_context context_;
+  gq_tensor weights_{};
+  gq_tensor ends_{};
+  gq_glu_options glu_ = gq_glu_defaults();
+  gq_mx_options mx_{};
+};
+
+}  // namespace
+}  // namespace gatequant::bench
+
+int main() try {
+  gatequant::bench::Arena arena;
+  for (std::string line; std::getline(std::cin, line);)
+    gatequant::bench::Timer(gatequant::bench::Case(line), arena).run();
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
