@@ -76,6 +76,10 @@ GQ_API gq_tensor gq_matrix(const void* data, gq_dtype dtype, int64_t rows, int64
 /* The bytes from a view's first element to the end of its last, or -1 if it is malformed. */
 GQ_API int64_t gq_tensor_bytes(const gq_tensor* tensor);
 
+/* Where an address lies. It asks the CUDA driver, which starts it: name the device where you know it.
+ * Managed memory counts as CUDA's, and pinned memory as the CPU's. */
+GQ_API gq_device gq_device_of(const void* address);
+
 /* ---- Execution ---- */
 
 typedef void (*gq_task)(void* task_data, int32_t index);
@@ -173,6 +177,10 @@ GQ_API gq_status gq_gate_gelu_quant(const gq_tensor* x, const gq_tensor* scale,
 GQ_API gq_status gq_swiglu_mx_quant_with_dual_axis_outputs(const gq_tensor* x, const gq_tensor* group_index,
                                                            const gq_dual_axis_options* options,
                                                            gq_mx_outputs* out);
+/* Makes the call's checks ahead of time, except those of the values in group_index. */
+GQ_API gq_status gq_swiglu_mx_quant_with_dual_axis_check(const gq_tensor* x, const gq_tensor* group_index,
+                                                         const gq_dual_axis_options* options,
+                                                         const gq_mx_outputs* out);
 GQ_API gq_status gq_swiglu_mx_quant_with_dual_axis(const gq_tensor* x, const gq_tensor* group_index,
                                                    const gq_dual_axis_options* options,
                                                    const gq_mx_outputs* out, const gq_context* context);

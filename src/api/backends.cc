@@ -8,6 +8,8 @@
 #include "ops/error.h"
 
 #ifdef GATEQUANT_WITH_CUDA
+#include <cuda_runtime_api.h>
+
 #include "cuda/backend.h"
 #endif
 
@@ -42,6 +44,18 @@ const Backend& backend_for(gq_device device) {
   fail(GQ_DEVICE_ERROR, "the tensors are on cuda:", device.index,
        ", but this build of gatequant has no CUDA: build it where nvcc is installed");
 #endif
+}
+
+gq_device device_of([[maybe_unused]] const void* address) {
+#ifdef GATEQUANT_WITH_CUDA
+  cudaPointerAttributes place{};
+  if (cudaPointerGetAttributes(&place, address) != cudaSuccess) {
+    cudaGetLastError();  // no driver, so no device memory; a later launch must not see this error
+  } else if (place.type == cudaMemoryTypeDevice || place.type == cudaMemoryTypeManaged) {
+    return {GQ_CUDA, place.device};
+  }
+#endif
+  return {GQ_CPU, 0};
 }
 
 bool built_with_cuda() {

@@ -10,6 +10,8 @@ const cpu::Isa& chosen_isa();
 
 const Backend& backend_for(gq_device device);
 
+gq_device device_of(const void* address);
+
 bool built_with_cuda();
 
 }  // namespace gatequant

@@ -1,9 +1,6 @@
 // The C interface: defaults, and exceptions turned into statuses.
-#include <array>
-#include <cstdio>
-#include <new>
-
 #include "api/backends.h"
+#include "api/status.h"
 #include "cpu/float_mode.h"
 #include "cpu/thread_pool.h"
 #include "gatequant/gatequant.h"
@@ -21,28 +18,15 @@ constexpr gq_mx_options kMxDefaults{GQ_E4M3,       GQ_AXES_BOTH,    GQ_SCALE_RCE
                                     GQ_ROUND_RINT, GQ_LAYOUT_PLAIN, nullptr};
 constexpr gq_glu_quant_options kGluQuantDefaults{GQ_INT8, 0, nullptr};
 
-// Fixed, so that reporting a failed allocation needs none.
-thread_local std::array<char, 512> last_error{};
-
-gq_status report(gq_status status, const char* message) {
-  std::snprintf(last_error.data(), last_error.size(), "%s", message);
-  return status;
-}
+thread_local ErrorText last_error{};
 
 template <class Body>
 gq_status guarded(Body body) noexcept {
-  try {
+  return status_of(last_error, [&] {
     // Planning does float arithmetic too.
     const cpu::IeeeFloatMode float_mode;
     body();
-    return GQ_OK;
-  } catch (const CallError& error) {
-    return report(error.status(), error.what());
-  } catch (const std::bad_alloc&) {
-    return report(GQ_OUT_OF_MEMORY, "out of memory for gatequant's working tiles");
-  } catch (const std::exception& error) {
-    return report(GQ_SYSTEM_ERROR, error.what());
-  }
+  });
 }
 
 template <class Options>
@@ -88,6 +72,8 @@ gq_tensor gq_matrix(const void* data, gq_dtype dtype, int64_t rows, int64_t cols
 
 int64_t gq_tensor_bytes(const gq_tensor* tensor) { return tensor != nullptr ? extent_bytes(*tensor) : -1; }
 
+gq_device gq_device_of(const void* address) { return device_of(address); }
+
 gq_gate_gelu_options gq_gate_gelu_defaults() { return kGateGeluDefaults; }
 gq_dual_axis_options gq_dual_axis_defaults() { return kDualAxisDefaults; }
 gq_glu_options gq_glu_defaults() { return kGluDefaults; }
@@ -108,6 +94,13 @@ gq_status gq_swiglu_mx_quant_with_dual_axis_outputs(const gq_tensor* x, const gq
                                                     const gq_dual_axis_options* options, gq_mx_outputs* out) {
   return guarded(
       [&] { MxCall::dual_axis(x, group_index, given_or(options, kDualAxisDefaults)).describe(out); });
+}
+
+gq_status gq_swiglu_mx_quant_with_dual_axis_check(const gq_tensor* x, const gq_tensor* group_index,
+                                                  const gq_dual_axis_options* options,
+                                                  const gq_mx_outputs* out) {
+  return guarded(
+      [&] { MxCall::dual_axis(x, group_index, given_or(options, kDualAxisDefaults)).check_outputs(out); });
 }
 
 gq_status gq_swiglu_mx_quant_with_dual_axis(const gq_tensor* x, const gq_tensor* group_index,

@@ -155,13 +155,17 @@ void MxCall::describe(gq_mx_outputs* out) const {
   *out = described;
 }
 
-MxPlan MxCall::plan(const gq_mx_outputs* out) {
+void MxCall::check_outputs(const gq_mx_outputs* out) {
   require(out != nullptr, "out is null, but is required");
   for (size_t i = 0; i < kSlots.size(); ++i) {
     const OutputSlot& slot = kSlots[i];
     arguments_.output(names_->outputs[i], &(out->*slot.tensor), shapes_.*slot.shape, slot.pitch);
   }
   arguments_.check_memory();
+}
+
+MxPlan MxCall::plan(const gq_mx_outputs* out) {
+  check_outputs(out);
   check_group_ends(names_->groups, plan_.geometry.groups, device());
   plan_.row = side_of<uint8_t>(shapes_.row_data, out->row_data, out->row_scales);
   plan_.col = side_of<uint8_t>(shapes_.col_data, out->col_data, out->col_scales);

@@ -16,6 +16,8 @@ class MxCall {
                              const gq_mx_options& mx);
 
   void describe(gq_mx_outputs* out) const;
+  // Reads no tensor's memory. plan() begins with it.
+  void check_outputs(const gq_mx_outputs* out);
   MxPlan plan(const gq_mx_outputs* out);
   gq_device device() const { return arguments_.device(); }
 
