@@ -22,6 +22,9 @@ include(cmake/Dependencies.cmake)
 include(cmake/Install.cmake)
 
 add_subdirectory(src)
+if(NOT SKBUILD)
+  add_subdirectory(bindings/aclnn)
+endif()
 
 if(GATEQUANT_PYTHON)
   add_subdirectory(bindings/python)

@@ -22,7 +22,7 @@ test-sanitize:
 	$(call run_tests,sanitize)
 
 test-install:
-	$(call build_preset,test,gatequant)
+	$(call build_preset,test,gatequant gatequant_aclnn)
 	tests/install/check.sh build/test
 
 lint-cpp:

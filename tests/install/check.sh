@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs a build, moves it, and uses it from outside the checkout as a user would.
 set -euo pipefail
+shopt -s nullglob
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -28,10 +29,32 @@ build() {
 }
 
 check_library libgatequant gq_
+check_library libgatequant_aclnn acl
 
-for example in c; do
+for example in c cpp ascend; do
   cp -R "$root/examples/$example" .
   build "$example"
   "$example/build/example" | diff "$example/expected.txt" -
   echo "examples/$example: passed"
+done
+
+# Each C or C++ block of the manual is a whole program. A text block right after it is what it prints.
+mkdir samples
+cp "$root/tests/install/CMakeLists.txt" samples
+awk '
+  /^```(c|cpp|c\+\+)$/ && !out {
+    name = FILENAME; sub(/.*\//, "", name); sub(/\.md$/, "", name)
+    sample = "samples/" name "-line-" FNR
+    out = sample ($0 == "```c" ? ".c" : ".cc"); next
+  }
+  /^```text$/ && !out && sample { out = sample ".txt"; next }
+  /^```$/ && out { close(out); out = ""; next }
+  out { print > out; next }
+  /./ { sample = "" }' "$root"/*.md "$root"/docs/*.md
+build samples
+for source in samples/*.c samples/*.cc; do
+  sample=$(basename "${source%.*}")
+  "samples/build/$sample" >printed.txt
+  if [[ -f samples/$sample.txt ]]; then diff "samples/$sample.txt" printed.txt; fi
+  echo "$sample: passed"
 done

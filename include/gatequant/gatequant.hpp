@@ -1,0 +1,265 @@
+// The C++20 interface of gatequant: the C calls, with typed options, exceptions and allocated outputs.
+//
+// Each operator allocates and returns its outputs. Its *_into form fills the caller's, such as those of
+// an earlier call. Bad arguments throw gatequant::Error before anything is written.
+#pragma once
+
+#include "tensor.hpp"
+
+namespace gatequant::inline api {
+
+// ---- Options. Their defaults are the C interface's. ----
+
+enum class Activation : int32_t { kSilu = GQ_SILU, kGeluTanh = GQ_GELU_TANH, kGelu = GQ_GELU };
+enum class Gate : int32_t {
+  kLeft = GQ_GATE_LEFT,
+  kRight = GQ_GATE_RIGHT,
+  kInterleaved = GQ_GATE_INTERLEAVED
+};
+enum class Axes : int32_t { kBoth = GQ_AXES_BOTH, kRow = GQ_AXES_ROW, kCol = GQ_AXES_COL };
+enum class Rounding : int32_t { kRint = GQ_ROUND_RINT, kFloor = GQ_ROUND_FLOOR, kAway = GQ_ROUND_AWAY };
+enum class Layout : int32_t { kPlain = GQ_LAYOUT_PLAIN, kPaired = GQ_LAYOUT_PAIRED, kGemm = GQ_LAYOUT_GEMM };
+enum class ScaleRule : int32_t {
+  kRceil = GQ_SCALE_RCEIL,
+  kFloor = GQ_SCALE_FLOOR,
+  kCeil = GQ_SCALE_CEIL,
+  kEven = GQ_SCALE_EVEN,
+};
+
+struct GateGeluOptions {
+  bool constrain = gq_gate_gelu_defaults().constrain;
+  float clamp_value = gq_gate_gelu_defaults().clamp_value;
+  Activation activation{gq_gate_gelu_defaults().activation};
+};
+
+struct DualAxisOptions {
+  Tensor group_index = Tensor();
+  bool activate_left = gq_dual_axis_defaults().activate_left;
+  Rounding round_mode{gq_dual_axis_defaults().round_mode};
+  int64_t scale_alg = gq_dual_axis_defaults().scale_alg;
+  Dtype dst_type = static_cast<Dtype>(gq_dual_axis_defaults().dst_type);
+  double max_dtype_value = gq_dual_axis_defaults().max_dtype_value;
+};
+
+struct GluOptions {
+  Activation activation{gq_glu_defaults().activation};
+  Gate gate{gq_glu_defaults().gate};
+  float alpha = gq_glu_defaults().alpha;
+  float limit = gq_glu_defaults().limit;
+  float up_bias = gq_glu_defaults().up_bias;
+  Tensor row_weight = Tensor();
+};
+
+struct MxOptions {
+  Dtype fmt{gq_mx_defaults().fmt};
+  Axes axes{gq_mx_defaults().axes};
+  ScaleRule scale_rule{gq_mx_defaults().scale_rule};
+  Rounding rounding{gq_mx_defaults().rounding};
+  Layout layout{gq_mx_defaults().layout};
+  Tensor group_ends = Tensor();
+};
+
+struct GluQuantOptions {
+  Dtype fmt{gq_glu_quant_defaults().fmt};
+  int64_t block = gq_glu_quant_defaults().block;
+  Tensor smooth = Tensor();
+};
+
+// ---- Results ----
+
+struct Quantized {
+  Tensor data;
+  Tensor scales;
+};
+
+struct DualAxisResult {
+  Tensor y1;
+  Tensor mx_scale1;
+  Tensor y2;
+  Tensor mx_scale2;
+};
+
+// What a call does not produce is an empty Tensor.
+struct MxPair {
+  Quantized row;
+  Quantized col;
+  Tensor padded_ends;
+  Tensor row_weight_grad;
+};
+
+namespace detail {
+
+template <class Enum>
+constexpr int32_t code(Enum value) {
+  return static_cast<int32_t>(value);
+}
+
+inline gq_gate_gelu_options to_c(const GateGeluOptions& o) {
+  return {o.constrain, o.clamp_value, code(o.activation)};
+}
+inline gq_dual_axis_options to_c(const DualAxisOptions& o) {
+  return {o.activate_left, code(o.round_mode), o.scale_alg, code(o.dst_type), o.max_dtype_value};
+}
+inline gq_glu_options to_c(const GluOptions& o) {
+  return {code(o.activation), code(o.gate), o.alpha, o.limit, o.up_bias, o.row_weight.c_view()};
+}
+inline gq_mx_options to_c(const MxOptions& o) {
+  return {code(o.fmt),      code(o.axes),   code(o.scale_rule),
+          code(o.rounding), code(o.layout), o.group_ends.c_view()};
+}
+inline gq_glu_quant_options to_c(const GluQuantOptions& o) {
+  return {code(o.fmt), o.block, o.smooth.c_view()};
+}
+inline gq_tensor to_c(const Tensor& tensor) { return tensor ? *tensor.c_view() : gq_tensor{}; }
+inline gq_mx_outputs to_c(const MxPair& p) {
+  return {to_c(p.row.data),   to_c(p.row.scales),  to_c(p.col.data),
+          to_c(p.col.scales), to_c(p.padded_ends), to_c(p.row_weight_grad)};
+}
+inline gq_mx_outputs to_c(const DualAxisResult& r) {
+  return {to_c(r.y1), to_c(r.mx_scale1), to_c(r.y2), to_c(r.mx_scale2), {}, {}};
+}
+
+// An argument of a C call: a pointer to the C form of a value, for as long as the call lasts.
+template <class Value>
+class Argument {
+ public:
+  explicit Argument(const Value& value) : converted_(to_c(value)) {}
+  const auto* get() const { return &converted_; }
+
+ private:
+  decltype(to_c(std::declval<Value>())) converted_;
+};
+
+template <>
+class Argument<Tensor> {
+ public:
+  explicit Argument(const Tensor& tensor) : view_(tensor.c_view()) {}
+  const gq_tensor* get() const { return view_; }
+
+ private:
+  const gq_tensor* view_;
+};
+
+template <class Function, class... Values>
+void call(Function function, const Values&... values) {
+  check(function(Argument<Values>(values).get()...));
+}
+
+template <class Query, class... Values>
+MxPair allocate_pair(const Context& context, Query query, const Values&... values) {
+  gq_mx_outputs out;
+  check(query(Argument<Values>(values).get()..., &out));
+  return {{allocate(out.row_data, context), allocate(out.row_scales, context)},
+          {allocate(out.col_data, context), allocate(out.col_scales, context)},
+          allocate(out.padded_ends, context),
+          allocate(out.row_weight_grad, context)};
+}
+
+}  // namespace detail
+
+// ---- Operators ----
+
+inline void gate_gelu_quant_into(const Tensor& out, const Tensor& x, const Tensor& scale,
+                                 const GateGeluOptions& options = {}, const Context& context = {}) {
+  detail::call(gq_gate_gelu_quant, x, scale, options, out, context);
+}
+
+[[nodiscard]] inline Tensor gate_gelu_quant(const Tensor& x, const Tensor& scale,
+                                            const GateGeluOptions& options = {},
+                                            const Context& context = {}) {
+  const gq_gate_gelu_options c_options = detail::to_c(options);
+  gq_tensor view;
+  detail::check(gq_gate_gelu_quant_outputs(x.c_view(), scale.c_view(), &c_options, &view));
+  Tensor out = detail::allocate(view, context);
+  gate_gelu_quant_into(out, x, scale, options, context);
+  return out;
+}
+
+inline void swiglu_mx_quant_with_dual_axis_into(const DualAxisResult& out, const Tensor& x,
+                                                const DualAxisOptions& options = {},
+                                                const Context& context = {}) {
+  detail::call(gq_swiglu_mx_quant_with_dual_axis, x, options.group_index, options, out, context);
+}
+
+[[nodiscard]] inline DualAxisResult swiglu_mx_quant_with_dual_axis(const Tensor& x,
+                                                                   const DualAxisOptions& options = {},
+                                                                   const Context& context = {}) {
+  const MxPair pair = detail::allocate_pair(context, gq_swiglu_mx_quant_with_dual_axis_outputs, x,
+                                            options.group_index, options);
+  DualAxisResult out{pair.row.data, pair.row.scales, pair.col.data, pair.col.scales};
+  swiglu_mx_quant_with_dual_axis_into(out, x, options, context);
+  return out;
+}
+
+inline void mx_quant_into(const MxPair& out, const Tensor& v, const MxOptions& mx = {},
+                          const Context& context = {}) {
+  detail::call(gq_mx_quant, v, mx, out, context);
+}
+
+[[nodiscard]] inline MxPair mx_quant(const Tensor& v, const MxOptions& mx = {}, const Context& context = {}) {
+  MxPair out = detail::allocate_pair(context, gq_mx_quant_outputs, v, mx);
+  mx_quant_into(out, v, mx, context);
+  return out;
+}
+
+inline void glu_mx_quant_into(const MxPair& out, const Tensor& x, const GluOptions& glu = {},
+                              const MxOptions& mx = {}, const Context& context = {}) {
+  detail::call(gq_glu_mx_quant, x, glu, mx, out, context);
+}
+
+[[nodiscard]] inline MxPair glu_mx_quant(const Tensor& x, const GluOptions& glu = {},
+                                         const MxOptions& mx = {}, const Context& context = {}) {
+  MxPair out = detail::allocate_pair(context, gq_glu_mx_quant_outputs, x, glu, mx);
+  glu_mx_quant_into(out, x, glu, mx, context);
+  return out;
+}
+
+inline void glu_backward_mx_quant_into(const MxPair& out, const Tensor& grad, const Tensor& x,
+                                       const GluOptions& glu = {}, const MxOptions& mx = {},
+                                       const Context& context = {}) {
+  detail::call(gq_glu_backward_mx_quant, grad, x, glu, mx, out, context);
+}
+
+[[nodiscard]] inline MxPair glu_backward_mx_quant(const Tensor& grad, const Tensor& x,
+                                                  const GluOptions& glu = {}, const MxOptions& mx = {},
+                                                  const Context& context = {}) {
+  MxPair out = detail::allocate_pair(context, gq_glu_backward_mx_quant_outputs, grad, x, glu, mx);
+  glu_backward_mx_quant_into(out, grad, x, glu, mx, context);
+  return out;
+}
+
+inline void glu_quant_into(const Quantized& out, const Tensor& x, const GluOptions& glu = {},
+                           const GluQuantOptions& options = {}, const Context& context = {}) {
+  detail::call(gq_glu_quant, x, glu, options, out.data, out.scales, context);
+}
+
+[[nodiscard]] inline Quantized glu_quant(const Tensor& x, const GluOptions& glu = {},
+                                         const GluQuantOptions& options = {}, const Context& context = {}) {
+  const gq_glu_options c_glu = detail::to_c(glu);
+  const gq_glu_quant_options c_options = detail::to_c(options);
+  gq_tensor data;
+  gq_tensor scales;
+  detail::check(gq_glu_quant_outputs(x.c_view(), &c_glu, &c_options, &data, &scales));
+  Quantized out{detail::allocate(data, context), detail::allocate(scales, context)};
+  glu_quant_into(out, x, glu, options, context);
+  return out;
+}
+
+// `out` is a matrix of the shape that was quantized. `mx` is what it was quantized with, and `axis` says
+// which of the pair `side` is.
+inline void mx_dequantize_into(const Tensor& out, const Quantized& side, Axes axis, MxOptions mx = {},
+                               const Context& context = {}) {
+  mx.axes = axis;
+  detail::call(gq_mx_dequantize, side.data, side.scales, mx, out, context);
+}
+
+// "avx512", "avx2", "neon" or "reference".
+inline const char* cpu_isa() {
+  const char* name = gq_cpu_isa();
+  detail::check(name != nullptr ? GQ_OK : GQ_BAD_VALUE);
+  return name;
+}
+
+inline const char* version() { return gq_version(); }
+
+}  // namespace gatequant::inline api
