@@ -1,0 +1,46 @@
+"""Timing, error and sample texts, for the other examples."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+
+import gatequant as gq
+
+
+def sample_text(name: str) -> str:
+    return (Path(__file__).parent / "text" / f"{name}.txt").read_text(encoding="utf-8")
+
+
+def median_seconds(call: Callable[[], object], at_least: float = 0.3) -> float:
+    """After one call to warm up, the median of three calls or of as many as fill `at_least` seconds."""
+    call()
+    samples: list[float] = []
+    deadline = time.perf_counter() + at_least
+    while len(samples) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
+
+
+def gigabytes(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(tensor.nbytes for tensor in tensors) / 1e9
+
+
+def snr_db(exact: torch.Tensor, approximate: torch.Tensor) -> float:
+    return float(10 * torch.log10(exact.square().sum() / (approximate - exact).square().sum()))
+
+
+def dual_axis_snr_db(exact: torch.Tensor, result: gq.DualAxis[torch.Tensor], fmt: str) -> tuple[float, float]:
+    """Of the blocks along rows, and of those down columns."""
+    rows, cols = exact.shape
+    by_row = gq.MxTensor(result.y1, result.mx_scale1, (rows, cols), fmt, "row", "paired")
+    by_col = gq.MxTensor(result.y2, result.mx_scale2, (rows, cols), fmt, "col", "paired")
+    return snr_db(exact, by_row.dequantize()), snr_db(exact, by_col.dequantize())
+
+
+def describe_machine() -> str:
+    return f"gatequant {gq.__version__}, {gq.cpu_isa()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
