@@ -13,3 +13,38 @@ add_test(NAME cpu COMMAND gatequant_cpu_test)
 file(GLOB examples "${PROJECT_SOURCE_DIR}/examples/*/main.c" "${PROJECT_SOURCE_DIR}/examples/*/main.cc")
 add_library(gatequant_examples OBJECT EXCLUDE_FROM_ALL ${examples})
 target_link_libraries(gatequant_examples PRIVATE gatequant::gatequant)
+
+function(gatequant_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES;OPTIONS")
+  add_executable(gatequant_${name}_test ${test_SOURCES})
+  target_link_libraries(gatequant_${name}_test PRIVATE ${test_LIBRARIES} GTest::gtest_main)
+  add_test(NAME ${name} COMMAND gatequant_${name}_test --gtest_brief=1 ${test_OPTIONS})
+endfunction()
+
+add_library(gatequant_api_call STATIC api/api_call.cc)
+target_include_directories(gatequant_api_call PUBLIC .)
+target_link_libraries(gatequant_api_call PUBLIC gatequant_internal)
+
+# These go through the shared libraries, as users do.
+gatequant_add_test(api
+  SOURCES api/aclnn_test.cc api/cpp_test.cc api/isa_test.cc api/refusal_test.cc api/tensor_test.cc
+  LIBRARIES gatequant_api_call gatequant::gatequant gatequant::aclnn)
+gatequant_add_test(context SOURCES api/context_test.cc LIBRARIES gatequant_api_call gatequant::gatequant)
+gatequant_add_test(numerics
+  SOURCES numerics/activation_test.cc numerics/scale_test.cc LIBRARIES gatequant_internal)
+
+gatequant_add_test(memory
+  SOURCES stress/heap_meter.cc stress/memory_test.cc LIBRARIES gatequant_api_call gatequant::gatequant)
+gatequant_add_test(size
+  SOURCES stress/heap_meter.cc stress/periodic_call.cc stress/size_test.cc
+  LIBRARIES gatequant_api_call gatequant_core
+  OPTIONS --gtest_filter=-*/Huge.*)
+
+# Other compilers build this much, so that it is kept up and linted.
+add_library(gatequant_fuzz_target OBJECT stress/fuzz.cc)
+target_link_libraries(gatequant_fuzz_target PUBLIC gatequant_api_call gatequant_core)
+if(GATEQUANT_FUZZ)
+  add_executable(gatequant_fuzz)
+  target_link_libraries(gatequant_fuzz PRIVATE gatequant_fuzz_target)
+  target_link_options(gatequant_fuzz PRIVATE -fsanitize=fuzzer)
+endif()
