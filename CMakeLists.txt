@@ -3,6 +3,7 @@ project(gatequant VERSION 0.1.0 LANGUAGES C CXX)
 
 option(GATEQUANT_PYTHON "Build the Python extension; pip turns this on" OFF)
 option(GATEQUANT_TESTS "Build the C++ tests" OFF)
+option(GATEQUANT_FUZZ "With the tests, build the libFuzzer target; needs clang" OFF)
 option(GATEQUANT_BENCH "Build the C++ benchmark" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -20,6 +21,11 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Install.cmake)
+
+if(GATEQUANT_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp
+    "-fsanitize-coverage-allowlist=${PROJECT_SOURCE_DIR}/tests/cpp/stress/fuzz_coverage.txt")
+endif()
 
 add_subdirectory(src)
 if(NOT SKBUILD)

@@ -54,8 +54,6 @@ demo: $(PACKAGE)
 
 test: test-cpp test-install test-python
 
-test-cpp test-sanitize test-install lint-cpp: $(TOOLS)
-
 test-python: $(PACKAGE) $(TESTING)
 	$(BIN)/python -m pytest --quiet
 

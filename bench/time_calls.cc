@@ -119,10 +119,12 @@ double median_seconds(const std::function<void()>& call, double budget) {
   using Clock = std::chrono::steady_clock;
   call();
   std::vector<double> samples;
-  for (double spent = 0; samples.size() < 5 || spent < budget; spent += samples.back()) {
+  double spent = 0;
+  while (samples.size() < 5 || spent < budget) {
     const Clock::time_point start = Clock::now();
     call();
     samples.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+    spent += samples.back();
   }
   std::ranges::sort(samples);
   return samples[samples.size() / 2];

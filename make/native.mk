@@ -1,31 +1,64 @@
 # Checks of the C and C++ code. docs/testing.md says what each covers.
+.PHONY: test-cpp test-install test-sanitize test-threads test-fuzz fuzz fuzzer test-large test-arm lint-cpp
 
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-CLANG_FORMAT ?= .venv/bin/clang-format
-CLANG_TIDY ?= .venv/bin/clang-tidy
-NATIVE_FILES = $(shell find $(wildcard include src bindings tests bench examples) -type f \
-	\( -name '*.c' -o -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.hpp' -o -name '*.cuh' -o -name '*.inc' \))
+FUZZ_SECONDS ?= 1200
+NATIVE_FILES = $(shell find include src bindings tests bench examples -type f | grep -E '\.(c|cc|cu|h|hpp|cuh|inc)$$')
 
-.PHONY: test-cpp test-sanitize test-install lint-cpp
-
-# $(call build_preset,PRESET,TARGETS,CONFIGURE OPTIONS)
-build_preset = cmake --preset $(1) --log-level=WARNING $(3) && cmake --build build/$(1) -j $(JOBS) --target $(2)
-# $(call run_tests,PRESET,CTEST OPTIONS)
+# $(call configure_preset,PRESET,OPTIONS)
+configure_preset = cmake --preset $(1) -G Ninja --log-level=WARNING $(2) >/dev/null
+# $(call build_preset,PRESET,TARGETS,OPTIONS)
+build_preset = $(call configure_preset,$(1),$(3)) && cmake --build build/$(1) -j $(JOBS) --target $(2)
+# $(call build_with_clang,PRESET,TARGETS,OPTIONS)
+build_with_clang = clang=$$(cmake/find-clang.sh) && $(call build_preset,$(1),$(2),-DCMAKE_CXX_COMPILER=$$clang $(3))
+# $(call run_tests,PRESET,OPTIONS)
 run_tests = ctest --test-dir build/$(1) -j $(JOBS) --output-on-failure --no-tests=error $(2)
+
+FUZZER = build/sanitize/tests/cpp/gatequant_fuzz -max_len=256 -len_control=0 -timeout=60 -artifact_prefix=build/
+
+test-cpp test-install test-sanitize test-threads fuzzer test-large test-arm: $(TOOLS)
 
 test-cpp:
 	$(call build_preset,test,all)
 	$(call run_tests,test)
 
-test-sanitize:
-	$(call build_preset,sanitize,all)
-	$(call run_tests,sanitize)
-
 test-install:
 	$(call build_preset,test,gatequant gatequant_aclnn)
 	tests/install/check.sh build/test
 
-lint-cpp:
-	$(CLANG_FORMAT) --dry-run --Werror $(NATIVE_FILES)
-	cmake --preset test --log-level=WARNING
-	printf '%s\n' $(filter %.c %.cc,$(NATIVE_FILES)) | xargs -P $(JOBS) -n 1 $(CLANG_TIDY) -p build/test --quiet
+# One build serves these tests and the fuzzer: the vector loops take most of its time.
+test-sanitize:
+	$(call build_with_clang,sanitize,all,-DGATEQUANT_FUZZ=ON)
+	$(call run_tests,sanitize)
+
+# ThreadSanitizer does not let a forked child start threads.
+test-threads:
+	$(call build_with_clang,threads,gatequant_context_test)
+	build/threads/tests/cpp/gatequant_context_test --gtest_brief=1 --gtest_filter='-Fork.*'
+
+fuzzer:
+	$(call build_with_clang,sanitize,gatequant_fuzz,-DGATEQUANT_FUZZ=ON)
+
+test-fuzz: fuzzer
+	$(FUZZER) -seed=1 -runs=10000 -verbosity=0
+
+fuzz: fuzzer
+	mkdir -p build/fuzz-corpus
+	$(FUZZER) -max_total_time=$(FUZZ_SECONDS) -entropic_scale_per_exec_time=1 build/fuzz-corpus
+
+test-large:
+	$(call build_preset,test,gatequant_size_test)
+	build/test/tests/cpp/gatequant_size_test --gtest_brief=1
+
+test-arm:
+	$(call need,aarch64-linux-gnu-g++ --version,a cross compiler: install g++-aarch64-linux-gnu)
+	$(call need,qemu-aarch64 --version,qemu-aarch64: install qemu-user)
+	$(call build_preset,arm,gatequant_cpu_test gatequant_context_test gatequant_numerics_test)
+	GTEST_FILTER='-Fork.*' $(call run_tests,arm,-R '^(cpu|context|numerics)$$')
+
+# The lint preset lists every source that any build here compiles, the Python extension's included.
+lint-cpp: $(TOOLS) $(VENV)/.package
+	clang-format --dry-run --Werror $(NATIVE_FILES)
+	$(call configure_preset,lint,-DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir))
+	run-clang-tidy.py -p build/lint -j $(JOBS) -quiet -hide-progress \
+	  '^$(CURDIR)/(src|bindings|tests|bench|examples)/.*\.cc?$$'

@@ -19,6 +19,7 @@ class CallError : public std::runtime_error {
 };
 
 template <class... Parts>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): literals of any length then share an instance
 [[noreturn, gnu::cold, gnu::noinline]] void fail(gq_status status, Parts... parts) {
   std::ostringstream message;
   (message << ... << parts);

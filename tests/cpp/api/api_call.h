@@ -74,8 +74,8 @@ class Sample : public ApiCall {
   // Moves a tensor to new memory in which its rows lie `pitch` elements apart, with poison between.
   void set_pitch(gq_tensor& matrix, int64_t pitch);
 
-  // All the memory, whatever a test has done to the views.
-  const Snapshot& memory() const { return memory_; }
+  // A copy of all the memory, whatever a test has done to the views.
+  Snapshot memory() const { return memory_; }
   // Poisons the outputs, runs, and returns all the memory. Throws if the call fails.
   Snapshot result(const gq_context* context = nullptr);
 

@@ -35,8 +35,9 @@ class Input {
   T pick(std::initializer_list<T> choices) {
     return choices.begin()[below(static_cast<int32_t>(choices.size()))];
   }
-  int64_t size() {
-    const int64_t limit = pick({8, 8, 40, 40, 140, 140, 600, 40'000});
+  // Mostly small, for speed.
+  int64_t size(int32_t most) {
+    const int64_t limit = one_in(16) ? most : pick({8, 8, 40, 40, 140, 300});
     return raw<uint16_t>() % limit;
   }
   int64_t near(int64_t value) {
@@ -69,8 +70,8 @@ ApiCall draw_call(Input& in) {
   c.gate_gelu = {in.one_in(2), in.pick({128.0F, 0.3F, 0.0F}), in.pick({GQ_GELU_TANH, GQ_GELU})};
   c.glu_quant = {in.pick({GQ_INT8, GQ_E4M3}), in.pick({0, 128}), nullptr};
 
-  const int64_t rows = in.size();
-  const int64_t cols = std::min(in.size(), kMaxValues / std::max<int64_t>(rows, 1));
+  const int64_t rows = in.size(1500);
+  const int64_t cols = std::min(in.size(40'000), kMaxValues / std::max<int64_t>(rows, 1));
   describe_inputs(c, rows, fp4 ? cols / 2 * 2 : cols, in.one_in(2) ? in.below(64) : 0);
   if (in.one_in(2)) c.ends.dtype = GQ_INT32;
   if (!in.one_in(2)) c.row_weight = {};
