@@ -23,7 +23,8 @@ class GuardedBuffer {
     mapping_ = mmap(nullptr, mapped_bytes_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapping_ == MAP_FAILED) throw std::bad_alloc();
     uint8_t* first = static_cast<uint8_t*>(mapping_) + page;
-    if (mprotect(first, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+    // qemu-user refuses an empty range.
+    if (usable > 0 && mprotect(first, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
     bytes_ = {guard == Guard::kBefore ? first : first + usable - bytes, static_cast<size_t>(bytes)};
     pages_ = {first, static_cast<size_t>(usable)};
   }
