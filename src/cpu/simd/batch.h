@@ -54,7 +54,9 @@ HWY_INLINE Float bits_to_exponent(const Float& a) {
 #include "numerics/recipes.inc"
 #undef GQ_RECIPE
 
-// Calls body(col) for batches that cover [0, count), the last overlapping the one before if it must.
+#define GQ_LOOP_BODY HWY_ATTR __attribute__((always_inline))
+
+// Calls body(col, prefetcher) for batches that cover [0, count), the last overlapping the one before if it must.
 template <class Body>
 HWY_INLINE void for_each_batch(int64_t count, Prefetcher& ahead, Body body) {
   Prefetcher prefetcher = ahead;

@@ -56,8 +56,7 @@ template <Order kOrder>
 HWY_INLINE Halves halves_of(Floats first, Floats second) {
   const Words a = hn::BitCast(du16, first);
   const Words b = hn::BitCast(du16, second);
-  if constexpr (kOrder == Order::kEvenOdd)
-    return {hn::InterleaveOdd(du16, a, b), hn::InterleaveEven(du16, a, b)};
+  if constexpr (kOrder == Order::kEvenOdd) return {interleave_odd(a, b), interleave_even(a, b)};
   return {hn::ConcatOdd(du16, b, a), hn::ConcatEven(du16, b, a)};
 }
 

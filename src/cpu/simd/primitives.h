@@ -62,6 +62,19 @@ HWY_INLINE Bytes lookup128(Bytes low, Bytes high, Bytes index) {
 }
 #endif
 
+#if GQ_AVX512
+// One masked shuffle each, where Highway shifts and blends.
+HWY_INLINE __m512i swap_neighbours_into(Words kept, uint64_t bytes, Words from) {
+  const Bytes swapped = hn::Iota(du8, 0) ^ bytes_of(2);
+  return _mm512_mask_shuffle_epi8(kept.raw, bytes, from.raw, swapped.raw);
+}
+HWY_INLINE Words interleave_even(Words a, Words b) { return {swap_neighbours_into(a, 0xCCCCCCCCCCCCCCCC, b)}; }
+HWY_INLINE Words interleave_odd(Words a, Words b) { return {swap_neighbours_into(b, 0x3333333333333333, a)}; }
+#else
+HWY_INLINE Words interleave_even(Words a, Words b) { return hn::InterleaveEven(du16, a, b); }
+HWY_INLINE Words interleave_odd(Words a, Words b) { return hn::InterleaveOdd(du16, a, b); }
+#endif
+
 HWY_INLINE Floats clamp_magnitude(Floats v, Floats bound) {
 #if GQ_AVX512
   return {_mm512_range_ps(v.raw, bound.raw, 2)};

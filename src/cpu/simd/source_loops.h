@@ -33,7 +33,7 @@ template <Dtype kDtype>
 void input_keys(const Glu& /*glu*/, const Operands& operands, int64_t count, const KeyRow& keys,
                 Prefetcher& ahead) {
   for_each_batch(
-      count, ahead, [in = operands.gate, row = keys](int64_t col, Prefetcher& prefetcher) HWY_ATTR {
+      count, ahead, [in = operands.gate, row = keys](int64_t col, Prefetcher& prefetcher) GQ_LOOP_BODY {
         prefetcher.fetch<lines_per_batch(byte_size(kDtype) / 2)>();
         if constexpr (kDtype == Dtype::kBfloat16) {
           GQ_FOR_EACH(i, 2) {
@@ -51,7 +51,7 @@ void gated_keys(const Glu& settings, const Operands& operands, int64_t count, co
                 Prefetcher& ahead) {
   constexpr Order kOrder = kKeyOrder<kDtype>;
   for_each_batch(count, ahead,
-                 [glu = settings, in = operands, row = keys](int64_t col, Prefetcher& prefetcher) HWY_ATTR {
+                 [glu = settings, in = operands, row = keys](int64_t col, Prefetcher& prefetcher) GQ_LOOP_BODY {
                    prefetcher.fetch<lines_per_batch(byte_size(kDtype) * (kResult == Result::kGlu ? 1 : 2))>();
                    const Float gate = load<kDtype, kOrder>(in.gate, col);
                    const Float up = load<kDtype, kOrder>(in.up, col);
@@ -75,7 +75,7 @@ template <Dtype kDtype, Activation kActivation, bool kModified>
 void gated_values(const Glu& settings, const Operands& operands, int64_t count, const float* factors,
                   float* values, Prefetcher& ahead) {
   for_each_batch(count, ahead,
-                 [=, glu = settings, in = operands](int64_t col, Prefetcher& prefetcher) HWY_ATTR {
+                 [=, glu = settings, in = operands](int64_t col, Prefetcher& prefetcher) GQ_LOOP_BODY {
                    prefetcher.fetch<lines_per_batch(byte_size(kDtype) * 3 / 2)>();
                    Float v = rounded<kDtype>(glu_forward<kActivation, kModified>(
                        glu, load<kDtype>(in.gate, col), load<kDtype>(in.up, col), splat(in.weight)));
@@ -88,7 +88,7 @@ template <Dtype kDtype, Activation kActivation, bool kClamp>
 void gate_gelu(const Glu& settings, const Operands& operands, int64_t count, const Int8Row& out,
                Prefetcher& ahead) {
   for_each_batch(
-      count, ahead, [glu = settings, in = operands, row = out](int64_t col, Prefetcher& prefetcher) HWY_ATTR {
+      count, ahead, [glu = settings, in = operands, row = out](int64_t col, Prefetcher& prefetcher) GQ_LOOP_BODY {
         prefetcher.fetch<lines_per_batch(byte_size(kDtype) * 2)>();
         const Float gelu = rounded<kDtype>(activate<kActivation>(glu, load<kDtype>(in.gate, col)));
         Float v = rounded<kDtype>(gelu * load<kDtype>(in.up, col));
