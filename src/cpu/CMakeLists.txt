@@ -8,6 +8,7 @@ target_sources(gatequant_core PRIVATE
   operands.cc
   row_drivers.cc
   thread_pool.cc
+  tile_quantizer.cc
   tile_scales.cc
   workers.cc)
 
@@ -18,8 +19,7 @@ function(gatequant_add_kernels name highway_target)
   target_compile_definitions(gatequant_${name} PRIVATE
     GATEQUANT_KERNELS=k${name}Kernels HWY_COMPILE_ONLY_STATIC HWY_BASELINE_TARGETS=${highway_target}
     HWY_WANT_AVX3_DL HWY_IS_DEBUG_BUILD=0)
-  # GCC would otherwise undo the interleaving of a batch's vectors.
-  target_compile_options(gatequant_${name} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>")
+  
   target_sources(gatequant_core PRIVATE $<TARGET_OBJECTS:gatequant_${name}>)
 endfunction()
 

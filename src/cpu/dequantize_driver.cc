@@ -13,14 +13,14 @@ struct Scratch {
 };
 
 void dequantize_tile(const Kernels& kernels, const DequantizePlan& plan, Scratch& scratch,
-                     const GroupSpan& span, const Tile& tile, bool stream) {
+                     const GroupTile& tile, bool stream) {
   const MxGeometry& g = plan.geometry;
   const bool by_row = plan.axis == Axes::kRow;
   const OutLines scales{scratch.scales, by_row ? kMaxWidth / kBlock : kMaxWidth};
-  (by_row ? read_row_scales : read_col_scales)(g, span, tile, scales, plan.side.scales);
+  (by_row ? read_row_scales : read_col_scales)(g, tile, scales, plan.side.scales);
 
   const int64_t packed = values_per_byte(g.format);
-  const CodePlace place = code_place(g, plan.axis, span, tile.row, tile.col);
+  const CodePlace place = code_place(g, plan.axis, tile.span, tile.row, tile.col);
   const InLines stored{plan.side.data.line(place.line) + place.index / packed, plan.side.data.pitch};
   const OutLines turned{scratch.codes, kCodePitch};
   const bool column_major = !by_row && g.layout == Layout::kGemm;
@@ -44,19 +44,15 @@ void dequantize_tile(const Kernels& kernels, const DequantizePlan& plan, Scratch
 
 void drive(const Kernels& kernels, const DequantizePlan& plan, const gq_context& context) {
   const MxGeometry& g = plan.geometry;
-  const Slabs slabs(g.groups);
+  Workers workers(context, g.rows * g.cols);
+  const GroupTiles tiles(g, kMaxWidth, workers);
   const int64_t row_bytes = g.cols * byte_size(plan.dtype);
   GapFiller gaps;
-  gaps.add(gap_in(plan.out, slabs.groups().back().end, g.rows, 0, row_bytes));
+  gaps.add(gap_in(plan.out, tiles.last_group().end, g.rows, 0, row_bytes));
   const bool stream = exceeds_cache(g.rows * (row_bytes + g.cols)) && is_line_aligned(plan.out);
-  Workers workers(context, g.rows * g.cols);
-  const ColumnSplit split(g.cols, kMaxWidth, slabs.count(), workers);
-  const int64_t tiles = slabs.count() * split.count();
-  workers.run<Scratch>(kernels, tiles + gaps.units(), [&](Scratch& scratch, int64_t unit) {
-    if (unit >= tiles) return gaps.fill(unit - tiles);
-    const int64_t slab = unit / split.count();
-    dequantize_tile(kernels, plan, scratch, slabs.group_of(slab),
-                    slabs.tile(slab, split, unit % split.count()), stream);
+  workers.for_each<Scratch>(tiles.count() + gaps.units(), [&](Scratch& scratch, int64_t unit) {
+    if (unit >= tiles.count()) return gaps.fill(unit - tiles.count());
+    dequantize_tile(kernels, plan, scratch, tiles.tile(unit), stream);
   });
 }
 

@@ -4,22 +4,36 @@
 // is. Every later rounding keeps fewer bits, so it treats a key as it would the value.
 #pragma once
 
-#include "cpu/prefetcher.h"
 #include "ops/plans.h"
 
 namespace gatequant::cpu {
 
+inline constexpr int64_t kCacheLine = 64;
 // Loops that read a call's tensors need this many columns. Shorter runs are staged.
-inline constexpr int64_t kMinRun = 128;
+inline constexpr int64_t kMinRun = 64;
 // Scratch rows are padded to the widest vector, and strips to eight blocks.
 inline constexpr int64_t kVectorBytes = 64;
 inline constexpr int64_t kStripMultiple = 8 * int64_t{kBlock};
 
+// Where a run of one input starts, and where the run to be read some time after it does. The loops prefetch
+// the second at the pace they work: their arithmetic leaves the hardware no time to run ahead.
+struct Stream {
+  const uint8_t* now;
+  const uint8_t* later;
+};
+
+// The memory bus is kept evenly busy by leaving one input's prefetching to the encoding loops: `up`, or
+// the only one.
+struct Prefetch {
+  InLines rows;
+  int64_t bytes;  // for each kVectorBytes values encoded
+};
+
 // A run of columns of one row. A call with no activation has its values in `gate`.
 struct Operands {
-  const uint8_t* gate;
-  const uint8_t* up;
-  const uint8_t* grad;
+  Stream gate;
+  Stream up;
+  Stream grad;
   float weight;
 };
 
@@ -32,10 +46,9 @@ struct KeyRow {
   float* weight_terms;  // kUpGradient only; may be null
 };
 
-using KeysLoop = void (*)(const Glu&, const Operands&, int64_t count, const KeyRow&, Prefetcher&);
+using KeysLoop = void (*)(const Glu&, const Operands&, int64_t count, const KeyRow&);
 // Writes values, rounded to their dtype, times `factors` (which may be null).
-using ValuesLoop = void (*)(const Glu&, const Operands&, int64_t count, const float* factors, float* values,
-                            Prefetcher&);
+using ValuesLoop = void (*)(const Glu&, const Operands&, int64_t count, const float* factors, float* values);
 
 struct Int8Row {
   const float* scale;
@@ -43,7 +56,7 @@ struct Int8Row {
   uint8_t* out;
   bool stream;
 };
-using GateGeluLoop = void (*)(const Glu&, const Operands&, int64_t count, const Int8Row&, Prefetcher&);
+using GateGeluLoop = void (*)(const Glu&, const Operands&, int64_t count, const Int8Row&);
 
 // What a set of blocks needs beyond the common path. Each level includes the one before.
 enum class Care : uint8_t { kNone, kNan, kTiny };
@@ -62,10 +75,11 @@ struct EncodeJob {
   uint8_t* parts;          // what the row side leaves for the column side; null if there is none
   BlockScales scales;
   OutLines out;
+  Prefetch prefetch;
   bool pack;  // FP4 two to a byte
   bool stream;
 };
-using EncodeLoop = void (*)(const EncodeJob&, Prefetcher&);
+using EncodeLoop = void (*)(const EncodeJob&);
 inline constexpr int64_t kMaxPartBytes = 4;
 
 // Indexed by Care.
@@ -91,9 +105,10 @@ struct DecodeRow {
 using DecodeLoop = void (*)(const DecodeRow&);
 
 struct ScaledRow {
-  const float* values;  // padded with zeros to kMinRun
+  const float* values;  // padded with zeros to whole blocks
   int64_t count;
   const float* scales;  // one for each kWideBlock values
+  Prefetch prefetch;
   uint8_t* out;
   bool stream;
 };
@@ -113,7 +128,7 @@ struct Kernels {
 
   // The largest magnitude_bits() of each kWideBlock values.
   void (*measure_wide_blocks)(const float* values, int64_t blocks, uint32_t* amax);
-  void (*encode_scaled)(RowFormat, const ScaledRow&, Prefetcher&);
+  void (*encode_scaled)(RowFormat, const ScaledRow&);
 
   void (*unzip)(Dtype, const uint8_t* pairs, int64_t count, uint8_t* even, uint8_t* odd);
   // Reads and writes whole vectors.
@@ -123,8 +138,6 @@ struct Kernels {
   void (*pack_lines)(OutLines lines, int64_t count, int64_t bytes);
   // Turns `count` lines of `bytes` into `bytes` lines of `count`. Reads in runs of 16 bytes.
   void (*transpose)(InLines from, int64_t count, int64_t bytes, OutLines to, bool stream);
-  // Orders streaming stores before what follows.
-  void (*finish_streaming)();
 };
 
 }  // namespace gatequant::cpu

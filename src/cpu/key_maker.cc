@@ -1,5 +1,7 @@
 #include "cpu/key_maker.h"
 
+#include <algorithm>
+
 #include "numerics/row_sum.h"
 
 namespace gatequant::cpu {
@@ -18,40 +20,51 @@ KeyMaker::KeyMaker(const Kernels& kernels, const Source& source)
       loop_(kernels.keys_loop(source, first_result(source.stage))),
       up_loop_(kernels.keys_loop(source, Result::kUpGradient)) {}
 
-void KeyMaker::make(KeyScratch& scratch, int64_t row, int64_t col, int64_t count, KeyRow out,
-                    float* weight_sums, Prefetcher& prefetcher) const {
-  if (source_.stage == Stage::kGluBackward) {
-    make_gradients(scratch, row, col, count, out, weight_sums, prefetcher);
+void KeyMaker::make(KeyScratch& scratch, const KeyRun& run) const {
+  if (source_.stage != Stage::kGluBackward) {
+    loop_(source_.glu, scratch.reader.read(kernels_, source_, run.first, run.count, run.later),
+          std::max(run.count, kMinRun), {run.keys, run.lifted, nullptr});
+  } else if (source_.gate == GateSide::kInterleaved) {
+    make_interleaved_gradients(scratch, run);
   } else {
-    loop_(source_.glu, scratch.reader.read(kernels_, source_, row, col, count), std::max(count, kMinRun), out,
-          prefetcher);
+    make_halved_gradients(scratch, run);
   }
 }
 
-void KeyMaker::make_gradients(KeyScratch& scratch, int64_t row, int64_t col, int64_t count, KeyRow out,
-                              float* weight_sums, Prefetcher& prefetcher) const {
-  float* terms = weight_sums != nullptr ? scratch.weight_terms : nullptr;
-  if (source_.gate == GateSide::kInterleaved) {
-    const int64_t pairs = count / 2;
-    const Operands operands = scratch.reader.read(kernels_, source_, row, col / 2, pairs);
-    auto& [gate, up] = scratch.gradients;
-    loop_(source_.glu, operands, std::max(pairs, kMinRun), {gate[0], gate[1], nullptr}, prefetcher);
-    up_loop_(source_.glu, operands, std::max(pairs, kMinRun), {up[0], up[1], terms}, prefetcher);
-    kernels_.zip_keys(gate[0], up[0], pairs, out.keys);
-    if (source_.dtype == Dtype::kFloat32) kernels_.zip_keys(gate[1], up[1], pairs, out.lifted);
-    add_weight_terms(terms, col / 2, pairs, weight_sums);
-    return;
-  }
-  // The run may lie across the two halves.
-  for (int64_t done = 0; done < count;) {
-    const bool left = col + done < source_.pairs();
-    const int64_t first = col + done - (left ? 0 : source_.pairs());
-    const int64_t pairs = std::min(count - done, source_.pairs() - first);
-    const bool is_gate = left == (source_.gate == GateSide::kLeft);
-    (is_gate ? loop_ : up_loop_)(source_.glu, scratch.reader.read(kernels_, source_, row, first, pairs),
-                                 std::max(pairs, kMinRun), {out.keys + done, out.lifted + done, terms},
-                                 prefetcher);
-    if (!is_gate) add_weight_terms(terms, first, pairs, weight_sums);
+Prefetch KeyMaker::deferred(Position later, int64_t count) const {
+  if (source_.stage != Stage::kGluBackward) return deferred_input(source_, later, count);
+  if (source_.gate != GateSide::kInterleaved)
+    return deferred_input(source_, {later.row, later.col % source_.pairs()}, count);
+  Prefetch half = deferred_input(source_, {later.row, later.col / 2}, count / 2);
+  half.bytes /= 2;
+  return half;
+}
+
+void KeyMaker::make_interleaved_gradients(KeyScratch& scratch, const KeyRun& run) const {
+  const Position first{run.first.row, run.first.col / 2};
+  const int64_t pairs = run.count / 2;
+  const Operands operands =
+      scratch.reader.read(kernels_, source_, first, pairs, {run.later.row, run.later.col / 2});
+  float* terms = run.weight_sums != nullptr ? scratch.weight_terms : nullptr;
+  auto& [gate, up] = scratch.gradients;
+  loop_(source_.glu, operands, std::max(pairs, kMinRun), {gate[0], gate[1], nullptr});
+  up_loop_(source_.glu, operands, std::max(pairs, kMinRun), {up[0], up[1], terms});
+  kernels_.zip_keys(gate[0], up[0], pairs, run.keys);
+  if (source_.dtype == Dtype::kFloat32) kernels_.zip_keys(gate[1], up[1], pairs, run.lifted);
+  add_weight_terms(terms, first.col, pairs, run.weight_sums);
+}
+
+// The run may lie across the two halves.
+void KeyMaker::make_halved_gradients(KeyScratch& scratch, const KeyRun& run) const {
+  float* terms = run.weight_sums != nullptr ? scratch.weight_terms : nullptr;
+  for (int64_t done = 0; done < run.count;) {
+    const Position first{run.first.row, (run.first.col + done) % source_.pairs()};
+    const Position later{run.later.row, (run.later.col + done) % source_.pairs()};
+    const int64_t pairs = std::min(run.count - done, source_.pairs() - first.col);
+    const bool is_gate = run.first.col + done == source_.gate_col(first.col);
+    (is_gate ? loop_ : up_loop_)(source_.glu, scratch.reader.read(kernels_, source_, first, pairs, later),
+                                 std::max(pairs, kMinRun), {run.keys + done, run.lifted + done, terms});
+    if (!is_gate) add_weight_terms(terms, first.col, pairs, run.weight_sums);
     done += pairs;
   }
 }

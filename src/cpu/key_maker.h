@@ -12,18 +12,29 @@ struct KeyScratch {
   alignas(kCacheLine) float weight_terms[kMaxRun];
 };
 
+// Positions are in the matrix that is quantized.
+struct KeyRun {
+  Position first;
+  int64_t count;
+  Position later;  // to prefetch
+  // May get kMinRun keys too many.
+  uint16_t* keys;
+  uint16_t* lifted;
+  // If not null, the kSumLanes partial sums of the row weight's gradient. Runs must come left to right.
+  float* weight_sums;
+};
+
 class KeyMaker {
  public:
   KeyMaker(const Kernels& kernels, const Source& source);
 
-  // May write kMinRun keys past the run. Where `weight_sums` is not null, it adds the run's terms of the
-  // row weight's gradient to those kSumLanes partial sums; runs must then come from left to right.
-  void make(KeyScratch& scratch, int64_t row, int64_t col, int64_t count, KeyRow out, float* weight_sums,
-            Prefetcher& prefetcher) const;
+  void make(KeyScratch& scratch, const KeyRun& run) const;
+  // The input that make() leaves for others to prefetch.
+  Prefetch deferred(Position later, int64_t count) const;
 
  private:
-  void make_gradients(KeyScratch& scratch, int64_t row, int64_t col, int64_t count, KeyRow out,
-                      float* weight_sums, Prefetcher& prefetcher) const;
+  void make_interleaved_gradients(KeyScratch& scratch, const KeyRun& run) const;
+  void make_halved_gradients(KeyScratch& scratch, const KeyRun& run) const;
   void add_weight_terms(const float* terms, int64_t first_pair, int64_t count, float* sums) const;
 
   const Kernels& kernels_;

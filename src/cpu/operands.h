@@ -3,23 +3,32 @@
 
 #include <array>
 
-#include "cpu/tiles.h"
+#include "cpu/kernels.h"
 
 namespace gatequant::cpu {
 
-// The most columns that are read, and the most rows that are prefetched, at a time.
+// The most columns that are read at a time.
 inline constexpr int64_t kMaxRun = 2048;
-inline constexpr int64_t kMaxStripRows = kBlock;
+
+// How many values ahead of the loops to prefetch.
+inline constexpr int64_t kLookahead = 2048;
+
+// A row, and a pair (or plain value) along it.
+struct Position {
+  int64_t row;
+  int64_t col;
+};
+
+// Where the input that the encoding loops prefetch has `count` pairs from `later` on; see Prefetch.
+Prefetch deferred_input(const Source& source, Position later, int64_t count);
 
 class OperandReader {
  public:
-  // `count` pairs (or plain values) from `first` on. The result can be read for kMinRun at least.
-  Operands read(const Kernels& kernels, const Source& source, int64_t row, int64_t first, int64_t count);
+  // The `count` pairs from `first` on, which can be read for kMinRun at least. As many from `later` on
+  // will be prefetched; they need not all exist.
+  Operands read(const Kernels& kernels, const Source& source, Position first, int64_t count, Position later);
   // The same for a call's float32 vector, which may be null.
   const float* read_factors(const float* factors, int64_t first, int64_t count);
-
-  // Over the inputs of a tile of the result. It is good until the next call.
-  Prefetcher prefetcher(const Source& source, const Tile& tile);
 
  private:
   template <int64_t kValues>
@@ -29,7 +38,6 @@ class OperandReader {
   alignas(kCacheLine) Buffer<kMaxRun> up_;
   alignas(kCacheLine) Buffer<kMinRun> grad_;
   alignas(kCacheLine) std::array<float, kMinRun> factors_;
-  std::array<ByteRun, 3 * kMaxStripRows> runs_;
 };
 
 }  // namespace gatequant::cpu

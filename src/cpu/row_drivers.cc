@@ -1,6 +1,7 @@
 // gate_gelu_quant and glu_quant, whose rows are independent.
 #include "cpu/drivers.h"
 #include "cpu/operands.h"
+#include "cpu/tiles.h"
 
 namespace gatequant::cpu {
 namespace {
@@ -29,19 +30,16 @@ class RowTiles {
   ColumnSplit split_;
 };
 
-// Calls body(col, count, prefetcher) for runs that cover [begin, end) of a row. The prefetcher looks at
-// the run that a walk through the whole matrix would come to about kMaxRun values later.
+// Calls body(col, count) for runs that cover [begin, end).
 template <class Body>
-void for_each_run(const Source& source, OperandReader& reader, int64_t row, int64_t begin, int64_t end,
-                  Body body) {
-  for (int64_t col = begin; col < end; col += kMaxRun) {
-    const int64_t count = std::min(kMaxRun, end - col);
-    const bool wraps = col + count == source.cols;
-    Tile ahead{wraps ? row + ceil_div(kMaxRun, source.cols) : row, 1, wraps ? 0 : col + count, 0};
-    ahead.cols = std::min(kMaxRun, source.cols - ahead.col);
-    Prefetcher prefetcher = ahead.row < source.rows ? reader.prefetcher(source, ahead) : Prefetcher();
-    body(col, count, prefetcher);
-  }
+void for_each_run(int64_t begin, int64_t end, Body body) {
+  for (int64_t col = begin; col < end; col += kMaxRun) body(col, std::min(kMaxRun, end - col));
+}
+
+// A row or more further down, unless that is too far ahead to stay in L2.
+Position later_than(const Source& source, int64_t row, int64_t col) {
+  if (source.cols > 16 * kLookahead) return {row, std::min(col + kLookahead, source.cols)};
+  return {row + ceil_div(kLookahead, source.cols), col};
 }
 
 bool should_stream(const Source& source, OutLines out) {
@@ -72,44 +70,43 @@ class RowQuantizer {
         stream_(should_stream(plan.source, plan.data)) {}
 
   void quantize_blocks(GluQuantScratch& scratch, int64_t row, int64_t begin, int64_t end) const {
-    for_each_run(
-        plan_.source, scratch.reader, row, begin, end, [&](int64_t col, int64_t count, Prefetcher& ahead) {
-          const int64_t blocks = activate(scratch, row, col, count, scratch.values, ahead);
-          float* scales = plan_.scales + row * plan_.scales_per_row() + col / kWideBlock;
-          for (int64_t i = 0; i < blocks; ++i) scales[i] = float_scale(plan_.format, scratch.amax[i]);
-          kernels_.encode_scaled(plan_.format,
-                                 {scratch.values, count, scales, plan_.data.line(row) + col, stream_}, ahead);
-        });
+    for_each_run(begin, end, [&](int64_t col, int64_t count) {
+      const int64_t blocks = activate(scratch, row, col, count, scratch.values);
+      float* scales = plan_.scales + row * plan_.scales_per_row() + col / kWideBlock;
+      for (int64_t i = 0; i < blocks; ++i) scales[i] = float_scale(plan_.format, scratch.amax[i]);
+      encode(row, col, count, scratch.values, scales);
+    });
   }
 
   void quantize_row(GluQuantScratch& scratch, int64_t row) const {
-    const Source& source = plan_.source;
-    const bool kept = source.cols <= kMaxKeptValues;
+    const int64_t cols = plan_.source.cols;
+    const bool kept = cols <= kMaxKeptValues;
     uint32_t amax = 0;
-    for_each_run(
-        source, scratch.reader, row, 0, source.cols, [&](int64_t col, int64_t count, Prefetcher& ahead) {
-          const int64_t blocks = activate(scratch, row, col, count, scratch.values + (kept ? col : 0), ahead);
-          amax = std::max(amax, *std::max_element(scratch.amax, scratch.amax + blocks));
-        });
+    for_each_run(0, cols, [&](int64_t col, int64_t count) {
+      const int64_t blocks = activate(scratch, row, col, count, scratch.values + (kept ? col : 0));
+      amax = std::max(amax, *std::max_element(scratch.amax, scratch.amax + blocks));
+    });
     plan_.scales[row] = float_scale(plan_.format, amax);
     std::ranges::fill(scratch.scales, plan_.scales[row]);
-    Prefetcher ahead =
-        scratch.reader.prefetcher(source, {row + 1, row + 1 < source.rows ? 1 : 0, 0, source.cols});
-    for (int64_t col = 0; col < source.cols; col += kMaxRun) {
-      const int64_t count = std::min(kMaxRun, source.cols - col);
+    for_each_run(0, cols, [&](int64_t col, int64_t count) {
       float* values = scratch.values + (kept ? col : 0);
-      if (!kept) activate(scratch, row, col, count, values, ahead);
-      kernels_.encode_scaled(plan_.format,
-                             {values, count, scratch.scales, plan_.data.line(row) + col, stream_}, ahead);
-    }
+      if (!kept) activate(scratch, row, col, count, values);
+      encode(row, col, count, values, scratch.scales);
+    });
   }
 
  private:
+  void encode(int64_t row, int64_t col, int64_t count, const float* values, const float* scales) const {
+    const Prefetch prefetch = deferred_input(plan_.source, later_than(plan_.source, row, col), count);
+    kernels_.encode_scaled(plan_.format,
+                           {values, count, scales, prefetch, plan_.data.line(row) + col, stream_});
+  }
+
   // Leaves each block's amax in the scratch, and returns how many there are.
-  int64_t activate(GluQuantScratch& scratch, int64_t row, int64_t col, int64_t count, float* values,
-                   Prefetcher& ahead) const {
-    loop_(plan_.source.glu, scratch.reader.read(kernels_, plan_.source, row, col, count),
-          std::max(count, kMinRun), scratch.reader.read_factors(plan_.smooth, col, count), values, ahead);
+  int64_t activate(GluQuantScratch& scratch, int64_t row, int64_t col, int64_t count, float* values) const {
+    loop_(plan_.source.glu,
+          scratch.reader.read(kernels_, plan_.source, {row, col}, count, later_than(plan_.source, row, col)),
+          std::max(count, kMinRun), scratch.reader.read_factors(plan_.smooth, col, count), values);
     const int64_t blocks = ceil_div(count, kWideBlock);
     std::fill(values + count, values + blocks * kWideBlock, 0.0F);
     kernels_.measure_wide_blocks(values, blocks, scratch.amax);
@@ -131,19 +128,19 @@ void drive(const Kernels& kernels, const GateGeluPlan& plan, const gq_context& c
   const bool stream = should_stream(source, plan.out) && source.cols % kCacheLine == 0;
   Workers workers(context, source.rows * source.cols);
   const RowTiles tiles(source, workers, true);
-  workers.run<GateGeluScratch>(kernels, tiles.count(), [&](GateGeluScratch& scratch, int64_t unit) {
+  workers.for_each<GateGeluScratch>(tiles.count(), [&](GateGeluScratch& scratch, int64_t unit) {
     const Tile tile = tiles.tile(unit);
     for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-      for_each_run(source, scratch.reader, row, tile.col, tile.col + tile.cols,
-                   [&](int64_t col, int64_t count, Prefetcher& ahead) {
-                     uint8_t* out = plan.out.line(row) + col;
-                     const bool is_short = count < kMinRun;
-                     const Int8Row to{scratch.reader.read_factors(plan.scale, col, count), plan.clamp,
-                                      is_short ? scratch.short_run : out, stream && !is_short};
-                     loop(source.glu, scratch.reader.read(kernels, source, row, col, count),
-                          std::max(count, kMinRun), to, ahead);
-                     if (is_short) std::copy_n(scratch.short_run, count, out);
-                   });
+      for_each_run(tile.col, tile.col + tile.cols, [&](int64_t col, int64_t count) {
+        uint8_t* out = plan.out.line(row) + col;
+        const bool is_short = count < kMinRun;
+        const Int8Row to{scratch.reader.read_factors(plan.scale, col, count), plan.clamp,
+                         is_short ? scratch.short_run : out, stream && !is_short};
+        loop(source.glu,
+             scratch.reader.read(kernels, source, {row, col}, count, later_than(source, row, col)),
+             std::max(count, kMinRun), to);
+        if (is_short) std::copy_n(scratch.short_run, count, out);
+      });
     }
   });
 }
@@ -157,7 +154,7 @@ void drive(const Kernels& kernels, const GluQuantPlan& plan, const gq_context& c
   const RowQuantizer quantizer(kernels, plan);
   Workers workers(context, source.rows * source.cols);
   const RowTiles tiles(source, workers, plan.blocked);
-  workers.run<GluQuantScratch>(kernels, tiles.count(), [&](GluQuantScratch& scratch, int64_t unit) {
+  workers.for_each<GluQuantScratch>(tiles.count(), [&](GluQuantScratch& scratch, int64_t unit) {
     const Tile tile = tiles.tile(unit);
     for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
       if (plan.blocked) {

@@ -7,9 +7,10 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <new>
-#include <system_error>
+
 #include <thread>
 
 namespace gatequant::cpu {
@@ -79,7 +80,7 @@ class Pool {
   void grow(int32_t helpers) {
     try {
       for (; helpers_ < helpers; ++helpers_) std::thread([this] { help(); }).detach();
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads give the same bytes
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads give the same bytes
     }
   }
 

@@ -34,30 +34,38 @@ void move_swizzled(Lines<Dense> dense, Placed* tile) {
 }
 
 template <class Dense, class Placed>
-void move_row_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, Lines<Dense> dense,
-                     Placed* scales) {
+void move_row_scales(const MxGeometry& g, const GroupTile& tile, Lines<Dense> dense, Placed* scales) {
   const int64_t first = tile.col / kBlock;
   const int64_t end = tile.col + tile.cols == g.cols ? row_scale_width(g) : first + tile.cols / kBlock;
   if (g.layout == Layout::kGemm) {
     for (int64_t block = first; block < end; block += kSlabBlocks) {
       move_swizzled<Dense>({dense.data + block - first, dense.pitch},
-                           scales + row_scale_offset(g, span, tile.row, block));
+                           scales + row_scale_offset(g, tile.span, tile.row, block));
     }
     return;
   }
-  const Lines<Placed> placed{scales + row_scale_offset(g, span, tile.row, first), row_scale_width(g)};
+  const Lines<Placed> placed{scales + row_scale_offset(g, tile.span, tile.row, first), row_scale_width(g)};
   for (int64_t row = 0; row < tile.rows; ++row) move(dense.line(row), placed.line(row), end - first);
 }
 
+// Whether the tile is one band, and another tile has the band that it is paired with.
+bool shares_its_pair(const GroupTile& tile) {
+  const bool second = (tile.row - tile.span.start) / kBlock % 2 == 1;
+  return tile.rows <= kBlock && (second || tile.row + tile.rows < tile.span.end);
+}
+
 template <class Dense, class Placed>
-void move_col_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, Lines<Dense> dense,
-                     Placed* scales) {
+void move_col_scales(const MxGeometry& g, const GroupTile& tile, Lines<Dense> dense, Placed* scales) {
   const auto place = [&](int64_t band, int64_t col) {
-    return scales + col_scale_offset(g, span, (tile.row - span.start) / kBlock + band, tile.col + col);
+    return scales +
+           col_scale_offset(g, tile.span, (tile.row - tile.span.start) / kBlock + band, tile.col + col);
   };
   const int64_t bands = ceil_div(tile.rows, kBlock);
   if (g.layout == Layout::kPlain) {
     for (int64_t band = 0; band < bands; ++band) move(dense.line(band), place(band, 0), tile.cols);
+  } else if (g.layout == Layout::kPaired && shares_its_pair(tile)) {
+    Placed* placed = place(0, 0);
+    for (int64_t col = 0; col < tile.cols; ++col) move(dense.data + col, placed + 2 * col, 1);
   } else if (g.layout == Layout::kPaired) {
     for (int64_t band = 0; band < bands; band += 2)
       move_zipped<2>(dense.line(band), dense.pitch, place(band, 0), tile.cols);
@@ -77,24 +85,20 @@ void move_col_scales(const MxGeometry& g, const GroupSpan& span, const Tile& til
 
 }  // namespace
 
-void write_row_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, InLines dense,
-                      uint8_t* scales) {
-  move_row_scales(g, span, tile, dense, scales);
+void write_row_scales(const MxGeometry& g, const GroupTile& tile, InLines dense, uint8_t* scales) {
+  move_row_scales(g, tile, dense, scales);
 }
 
-void write_col_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, InLines dense,
-                      uint8_t* scales) {
-  move_col_scales(g, span, tile, dense, scales);
+void write_col_scales(const MxGeometry& g, const GroupTile& tile, InLines dense, uint8_t* scales) {
+  move_col_scales(g, tile, dense, scales);
 }
 
-void read_row_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, OutLines dense,
-                     const uint8_t* scales) {
-  move_row_scales(g, span, tile, dense, scales);
+void read_row_scales(const MxGeometry& g, const GroupTile& tile, OutLines dense, const uint8_t* scales) {
+  move_row_scales(g, tile, dense, scales);
 }
 
-void read_col_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, OutLines dense,
-                     const uint8_t* scales) {
-  move_col_scales(g, span, tile, dense, scales);
+void read_col_scales(const MxGeometry& g, const GroupTile& tile, OutLines dense, const uint8_t* scales) {
+  move_col_scales(g, tile, dense, scales);
 }
 
 }  // namespace gatequant::cpu

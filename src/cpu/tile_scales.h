@@ -5,18 +5,14 @@
 
 namespace gatequant::cpu {
 
-// A tile lies in one slab of `span`, from its top. Its dense row scales have a line for each row, and its
+// A tile's dense row scales have a line for each row, and its
 // dense column scales a line for each band. To be written they must hold zeros up to the whole slab's
 // lines, and up to the layout's padding along each line.
-void write_row_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, InLines dense,
-                      uint8_t* scales);
-void write_col_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, InLines dense,
-                      uint8_t* scales);
+void write_row_scales(const MxGeometry& g, const GroupTile& tile, InLines dense, uint8_t* scales);
+void write_col_scales(const MxGeometry& g, const GroupTile& tile, InLines dense, uint8_t* scales);
 
 // These fill the same padding.
-void read_row_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, OutLines dense,
-                     const uint8_t* scales);
-void read_col_scales(const MxGeometry& g, const GroupSpan& span, const Tile& tile, OutLines dense,
-                     const uint8_t* scales);
+void read_row_scales(const MxGeometry& g, const GroupTile& tile, OutLines dense, const uint8_t* scales);
+void read_col_scales(const MxGeometry& g, const GroupTile& tile, OutLines dense, const uint8_t* scales);
 
 }  // namespace gatequant::cpu

@@ -17,9 +17,15 @@ struct Tile {
   int64_t cols;
 };
 
+// Within one slab of one group, from the top of a band. In the gemm layout, from the top of the slab.
+struct GroupTile : Tile {
+  GroupSpan span;
+};
+
 // Pieces of equal width, in multiples of kSlab so that none shares a swizzled tile or a cache line.
 class ColumnSplit {
  public:
+  ColumnSplit() = default;
   // No wider than `widest`, and narrower where `rows` of them would leave workers unevenly loaded.
   ColumnSplit(int64_t cols, int64_t widest, int64_t rows, const Workers& workers) : cols_(cols) {
     int64_t pieces = std::max<int64_t>(ceil_div(cols, widest), 1);
@@ -31,40 +37,63 @@ class ColumnSplit {
   }
 
   int64_t count() const { return count_; }
-  int64_t width() const { return width_; }
+
   Tile piece(int64_t index, int64_t row, int64_t rows) const {
     return {row, rows, index * width_, std::min(width_, cols_ - index * width_)};
   }
 
  private:
-  int64_t cols_;
-  int64_t width_;
-  int64_t count_;
+  int64_t cols_ = 0;
+  int64_t width_ = 0;
+  int64_t count_ = 0;
 };
 
-// All groups' slabs, numbered from the top.
-class Slabs {
+// Cuts each group into pieces of rows, and each of those into pieces of columns.
+class GroupTiles {
  public:
-  explicit Slabs(const Groups& groups) {
-    spans_.reserve(static_cast<size_t>(groups.count));
-    for_each_group(groups, [&](const GroupSpan& span) { spans_.push_back(span); });
+  GroupTiles(const MxGeometry& g, int64_t widest, const Workers& workers) : height_(height_for(g, workers)) {
+    groups_.reserve(static_cast<size_t>(g.groups.count));
+    last_ = for_each_group(g.groups, [&](const GroupSpan& span) {
+      groups_.push_back({span, stacks_});
+      stacks_ += ceil_div(span.end - span.start, height_);
+    });
+    split_ = ColumnSplit(g.cols, widest, stacks_, workers);
   }
 
-  const std::vector<GroupSpan>& groups() const { return spans_; }
-  int64_t count() const { return spans_.back().slabs_before + spans_.back().slabs(); }
+  const GroupSpan& last_group() const { return last_; }
+  // A stack is the tiles that have the same rows.
+  int64_t stacks() const { return stacks_; }
+  int64_t tiles_per_stack() const { return split_.count(); }
+  int64_t count() const { return stacks_ * split_.count(); }
 
-  const GroupSpan& group_of(int64_t slab) const {
-    return *(std::ranges::upper_bound(spans_, slab, {}, &GroupSpan::slabs_before) - 1);
+  // `stack` must exist; `piece` need not.
+  GroupTile tile(int64_t stack, int64_t piece) const {
+    const auto& [span, first_stack] =
+        *(std::ranges::upper_bound(groups_, stack, {}, &Entry::first_stack) - 1);
+    const int64_t row = span.start + (stack - first_stack) * height_;
+    return {split_.piece(piece, row, std::min(height_, span.end - row)), span};
   }
-
-  Tile tile(int64_t slab, const ColumnSplit& split, int64_t piece) const {
-    const GroupSpan& span = group_of(slab);
-    const int64_t row = span.start + (slab - span.slabs_before) * kSlab;
-    return split.piece(piece, row, std::min<int64_t>(kSlab, span.end - row));
-  }
+  GroupTile tile(int64_t index) const { return tile(index / split_.count(), index % split_.count()); }
 
  private:
-  std::vector<GroupSpan> spans_;
+  struct Entry {
+    GroupSpan span;
+    int64_t first_stack;
+  };
+
+  // Workers slow each other down when they write the same rows, so few rows are cut as fine as can be.
+  static int64_t height_for(const MxGeometry& g, const Workers& workers) {
+    if (g.layout == Layout::kGemm || workers.count() == 1) return kSlab;
+    int64_t height = kSlab;
+    while (height > kBlock && g.rows < height * workers.count() * (height == kSlab ? 4 : 1)) height /= 2;
+    return height;
+  }
+
+  int64_t height_;
+  int64_t stacks_ = 0;
+  std::vector<Entry> groups_;
+  GroupSpan last_{};
+  ColumnSplit split_;
 };
 
 // Zeroes gaps in pieces that workers can share.

@@ -24,6 +24,12 @@ Workers::Workers(const gq_context& context, int64_t values)
       count_(static_cast<int32_t>(std::clamp<int64_t>(values / kValuesPerWorker, 1, worker_limit(context)))) {
 }
 
+void Workers::finish_streaming() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
 void Workers::deal(int64_t units) {
   const int64_t count = std::min<int64_t>(count_, units);
   shares_ = std::vector<Share>(static_cast<size_t>(count));

@@ -1,9 +1,13 @@
 // Shares a call's tiles out among threads.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <memory>
 #include <new>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "cpu/float_mode.h"
@@ -20,13 +24,48 @@ inline bool is_line_aligned(OutLines lines) {
           (kCacheLine - 1)) == 0;
 }
 
-// This thread's T, or null if there is no memory for one. It lasts as long as the thread.
+// This thread's T, or null if there is no memory for one. Unlike a thread_local, it outlasts the
+// destructors and exit handlers that might still call the library.
 template <class T>
 T* thread_scratch() {
-  thread_local std::unique_ptr<T> scratch;
-  if (scratch == nullptr) scratch.reset(new (std::nothrow) T);
-  return scratch.get();
+  static const pthread_key_t key = [] {
+    pthread_key_t made{};
+    if (pthread_key_create(&made, [](void* scratch) { delete static_cast<T*>(scratch); }) != 0)
+      throw std::bad_alloc();
+    return made;
+  }();
+  if (void* scratch = pthread_getspecific(key)) return static_cast<T*>(scratch);
+  std::unique_ptr<T> fresh(new (std::nothrow) T);
+  return pthread_setspecific(key, fresh.get()) == 0 ? fresh.release() : nullptr;
 }
+
+// A range of units that one worker starts on.
+struct alignas(kCacheLine) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+// Gives a worker its own share, which a repeated call finds in that core's cache, and then what others
+// have left.
+class UnitQueue {
+ public:
+  UnitQueue(std::span<Share> shares, size_t worker) : shares_(shares), worker_(worker) {}
+
+  std::optional<int64_t> take() {
+    for (; tried_ < shares_.size(); ++tried_) {
+      Share& share = shares_[(worker_ + tried_) % shares_.size()];
+      if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+      const int64_t unit = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (unit < share.end) return unit;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::span<Share> shares_;
+  size_t worker_;
+  size_t tried_ = 0;
+};
 
 class Workers {
  public:
@@ -35,39 +74,38 @@ class Workers {
 
   int32_t count() const { return count_; }
 
-  // Calls work(scratch, unit) for each unit in [0, units). Throws before any if memory is short.
+  // Calls work(scratch, queue) on each worker. Throws before any if memory is short.
   template <class Scratch, class Work>
-  void run(const Kernels& kernels, int64_t units, const Work& work) {
+  void run(int64_t units, const Work& work) {
     if (thread_scratch<Scratch>() == nullptr) throw std::bad_alloc();
     deal(units);
+    std::atomic<bool> done = false;
     auto task = [&](int32_t worker) {
       auto* scratch = thread_scratch<Scratch>();
       if (scratch == nullptr) return;
       const IeeeFloatMode float_mode;
-      // Its own share first, which a repeated call finds in this core's cache; then what others have left.
-      for (size_t i = 0; i < shares_.size(); ++i) {
-        Share& share = shares_[(static_cast<size_t>(worker) + i) % shares_.size()];
-        for (int64_t unit = share.take(); unit < share.end; unit = share.take()) work(*scratch, unit);
-      }
-      kernels.finish_streaming();
+      UnitQueue queue(shares_, static_cast<size_t>(worker));
+      work(*scratch, queue);
+      finish_streaming();
+      done.store(true, std::memory_order_relaxed);
     };
     if (shares_.size() > 1) {
       launch([](void* data, int32_t worker) { (*static_cast<decltype(task)*>(data))(worker); }, &task);
     }
-    // With several workers, this finds work left only if none of them had scratch memory.
-    task(0);
+    if (!done) task(0);
+  }
+
+  // Calls work(scratch, unit) for each unit.
+  template <class Scratch, class Work>
+  void for_each(int64_t units, const Work& work) {
+    run<Scratch>(units, [&](Scratch& scratch, UnitQueue& queue) {
+      while (const std::optional<int64_t> unit = queue.take()) work(scratch, *unit);
+    });
   }
 
  private:
-  struct alignas(kCacheLine) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
-
-    int64_t take() {
-      return next.load(std::memory_order_relaxed) < end ? next.fetch_add(1, std::memory_order_relaxed) : end;
-    }
-  };
-
+  // Orders streaming stores before what follows.
+  static void finish_streaming();
   void deal(int64_t units);
   void launch(gq_task task, void* task_data) const;
 

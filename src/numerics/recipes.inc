@@ -28,51 +28,44 @@ GQ_RECIPE PowerOfTwo power_of_two(Float a, Float b) {
   return {fused(f, p, splat(0.5F)), bits_to_exponent(shifted)};
 }
 
-// SiLU and the tanh GELU are both gate * sigmoid(z).
-struct Logistic {
-  Float denominator;  // 1 + e^-z
-  Float z_slope;      // dz / dgate
+// What an activation and its derivative share. The recipes come in steps so that a loop can overlap
+// one value's late steps with the next one's early steps.
+struct Curve {
+  Float gate;
+  // SiLU and the tanh GELU are gate * sigmoid(z), and keep 1 + e^-z and dz/dgate here.
+  // The erf GELU keeps the normal distribution function and e^(-gate^2 / 2).
+  Float level;
+  Float rate;
 };
 
 template <Activation kActivation>
-GQ_RECIPE Logistic logistic(const Glu& glu, Float gate) {
+GQ_RECIPE Curve curve_at(const Glu& glu, Float gate) {
   if constexpr (kActivation == Activation::kSilu) {
     const PowerOfTwo e = power_of_two(clamp_magnitude(gate, splat(glu.reach)), splat(glu.slope));
-    return {fused(e.mantissa, e.scale, splat(1)), splat(glu.alpha)};
-  } else {
+    return {gate, fused(e.mantissa, e.scale, splat(1)), splat(glu.alpha)};
+  } else if constexpr (kActivation == Activation::kGeluTanh) {
     // z = sqrt(8 / pi) * (g + 0.044715 g^3)
     const Float g = clamp_magnitude(gate, splat(10.04F));
     const Float square = g * g;
     const PowerOfTwo e = power_of_two(g, fused(square, splat(-0.10294324F), splat(-2.3022082F)));
-    return {fused(e.mantissa, e.scale, splat(1)), fused(square, splat(0.21406445F), splat(1.5957691F))};
+    return {gate, fused(e.mantissa, e.scale, splat(1)), fused(square, splat(0.21406445F), splat(1.5957691F))};
+  } else {
+    const Float x = magnitude(clamp_magnitude(gate, splat(13.33F)));
+    const PowerOfTwo e = power_of_two(x * x, splat(-0.72134751F));
+    // Minimax for e^(x^2 / 2) * cdf(-x) on [0, 13.4], within 2^-21, so the tail keeps its relative accuracy.
+    Float p = fused(x, splat(0.016728323F), splat(0.11824953F));
+    p = fused(x, fused(x, p, splat(0.35980514F)), splat(0.5F));
+    Float q = fused(x, splat(0.04193722F), splat(0.2961893F));
+    q = fused(x, fused(x, fused(x, q, splat(0.9473922F)), splat(1.5174826F)), splat(1));
+    const Float bell = e.mantissa * e.scale;
+    const Float tail = p / q * bell;
+    return {gate, if_less(gate, splat(0), tail, splat(1) - tail), bell};
   }
-}
-
-struct Normal {
-  Float cdf;
-  Float bell;  // e^(-gate^2 / 2)
-};
-
-GQ_RECIPE Normal normal(Float gate) {
-  const Float x = magnitude(clamp_magnitude(gate, splat(13.33F)));
-  const PowerOfTwo e = power_of_two(x * x, splat(-0.72134751F));
-  // Minimax for e^(x^2 / 2) * cdf(-x) on [0, 13.4], within 2^-21, so the tail keeps its relative accuracy.
-  Float p = fused(x, splat(0.016728323F), splat(0.11824953F));
-  p = fused(x, fused(x, p, splat(0.35980514F)), splat(0.5F));
-  Float q = fused(x, splat(0.04193722F), splat(0.2961893F));
-  q = fused(x, fused(x, fused(x, q, splat(0.9473922F)), splat(1.5174826F)), splat(1));
-  const Float bell = e.mantissa * e.scale;
-  const Float tail = p / q * bell;
-  return {if_less(gate, splat(0), tail, splat(1) - tail), bell};
 }
 
 template <Activation kActivation>
-GQ_RECIPE Float activate(const Glu& glu, Float gate) {
-  if constexpr (kActivation == Activation::kGelu) {
-    return gate * normal(gate).cdf;
-  } else {
-    return gate / logistic<kActivation>(glu, gate).denominator;
-  }
+GQ_RECIPE Float value_on(const Curve& curve) {
+  return kActivation == Activation::kGelu ? curve.gate * curve.level : curve.gate / curve.level;
 }
 
 struct Tangent {
@@ -81,15 +74,13 @@ struct Tangent {
 };
 
 template <Activation kActivation>
-GQ_RECIPE Tangent tangent(const Glu& glu, Float gate) {
+GQ_RECIPE Tangent tangent_on(const Curve& curve) {
   if constexpr (kActivation == Activation::kGelu) {
-    const Normal n = normal(gate);
-    return {gate * n.cdf, fused(gate * n.bell, splat(0.39894228F), n.cdf)};
+    return {curve.gate * curve.level, fused(curve.gate * curve.rate, splat(0.39894228F), curve.level)};
   } else {
-    const Logistic l = logistic<kActivation>(glu, gate);
-    const Float sigmoid = splat(1) / l.denominator;
-    const Float value = gate * sigmoid;
-    return {value, fused(value * (splat(1) - sigmoid), l.z_slope, sigmoid)};
+    const Float sigmoid = splat(1) / curve.level;
+    const Float value = curve.gate * sigmoid;
+    return {value, fused(value * (splat(1) - sigmoid), curve.rate, sigmoid)};
   }
 }
 
@@ -103,13 +94,13 @@ GQ_RECIPE Float clamp(Float value, float limit) {
 
 // Where glu.modified is false, both values of kModified give the same bits, and false is faster.
 template <Activation kActivation, bool kModified>
-GQ_RECIPE Float glu_forward(const Glu& glu, Float gate, Float up, Float weight) {
-  if constexpr (kModified) {
-    const Float activated = activate<kActivation>(glu, cap(gate, glu.limit));
-    return activated * (clamp(up, glu.limit) + splat(glu.up_bias)) * weight;
-  } else {
-    return activate<kActivation>(glu, gate) * up;
-  }
+GQ_RECIPE Curve glu_curve(const Glu& glu, Float gate) {
+  return curve_at<kActivation>(glu, kModified ? cap(gate, glu.limit) : gate);
+}
+
+template <bool kModified>
+GQ_RECIPE Float glu_product(const Glu& glu, Float activated, Float up, Float weight) {
+  return kModified ? activated * (clamp(up, glu.limit) + splat(glu.up_bias)) * weight : activated * up;
 }
 
 struct GluGradients {
@@ -119,16 +110,34 @@ struct GluGradients {
 };
 
 // A value exactly at the limit still has a gradient.
-template <Activation kActivation, bool kModified>
-GQ_RECIPE GluGradients glu_backward(const Glu& glu, Float grad, Float gate, Float up, Float weight) {
+template <bool kModified>
+GQ_RECIPE GluGradients glu_gradients(const Glu& glu, const Tangent& t, Float grad, Float gate, Float up,
+                                     Float weight) {
   if constexpr (kModified) {
-    const Tangent t = tangent<kActivation>(glu, cap(gate, glu.limit));
     const Float factor = clamp(up, glu.limit) + splat(glu.up_bias);
     const Float weighted = grad * weight;
     return {if_less(splat(glu.limit), gate, splat(0), t.slope * factor * weighted),
             if_less(splat(glu.limit), magnitude(up), splat(0), t.value * weighted), t.value * factor * grad};
   } else {
-    const Tangent t = tangent<kActivation>(glu, gate);
     return {t.slope * up * grad, t.value * grad, t.value * up * grad};
   }
+}
+
+// The steps, joined.
+
+template <Activation kActivation>
+GQ_RECIPE Float activate(const Glu& glu, Float gate) {
+  return value_on<kActivation>(curve_at<kActivation>(glu, gate));
+}
+
+template <Activation kActivation, bool kModified>
+GQ_RECIPE Float glu_forward(const Glu& glu, Float gate, Float up, Float weight) {
+  return glu_product<kModified>(glu, value_on<kActivation>(glu_curve<kActivation, kModified>(glu, gate)), up,
+                                weight);
+}
+
+template <Activation kActivation, bool kModified>
+GQ_RECIPE GluGradients glu_backward(const Glu& glu, Float grad, Float gate, Float up, Float weight) {
+  const Tangent t = tangent_on<kActivation>(glu_curve<kActivation, kModified>(glu, gate));
+  return glu_gradients<kModified>(glu, t, grad, gate, up, weight);
 }

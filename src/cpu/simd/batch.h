@@ -7,12 +7,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
 
-#ifndef GQ_K
-#define GQ_K 4
-#endif
-inline constexpr int kBatchVectors = GQ_K;
+// Four vectors of floats make one of bytes.
+inline constexpr int kBatchVectors = 4;
 inline constexpr int64_t kBatch = kBatchVectors * kFloats;
-static_assert(kBatch <= kMinRun && kBatchVectors % 4 == 0);
+static_assert(kBatch <= kMinRun);
 
 struct Float {
   Floats v[kBatchVectors];
@@ -54,16 +52,20 @@ HWY_INLINE Float bits_to_exponent(const Float& a) {
 #include "numerics/recipes.inc"
 #undef GQ_RECIPE
 
-#define GQ_LOOP_BODY HWY_ATTR __attribute__((always_inline))
+#define GQ_STEP HWY_ATTR __attribute__((always_inline))
 
-// Calls body(col, prefetcher) for batches that cover [0, count), the last overlapping the one before if it must.
-template <class Body>
-HWY_INLINE void for_each_batch(int64_t count, Prefetcher& ahead, Body body) {
-  Prefetcher prefetcher = ahead;
-  for (int64_t col = 0; col < count; col += kBatch) {
-    body(lesser(col, count - kBatch), prefetcher);
+// Runs three steps on batches that cover [0, count); the last overlaps the one before if it must. A batch
+// takes longer than a core can look ahead, so each round gives each step a different batch.
+template <class First, class Second, class Third>
+HWY_INLINE void run_pipelined(int64_t count, First first, Second second, Third third) {
+  const int64_t last = count - kBatch;
+  decltype(first(0)) early{};
+  decltype(second(early)) late{};
+  for (int64_t col = 0; col < count + 2 * kBatch; col += kBatch) {
+    if (HWY_LIKELY(col >= 2 * kBatch)) third(late, lesser(col - 2 * kBatch, last));
+    late = second(early);
+    if (HWY_LIKELY(col < count)) early = first(lesser(col, last));
   }
-  ahead = prefetcher;
 }
 
 }  // namespace gatequant::cpu::HWY_NAMESPACE

@@ -90,5 +90,11 @@ HWY_INLINE Float rounded(const Float& values) {
   }
 }
 
+// encode_int8() of each.
+HWY_INLINE Bytes to_int8(const Float& values) {
+  return saturate_to_int8(round_for_int8(values.v[0]), round_for_int8(values.v[1]),
+                          round_for_int8(values.v[2]), round_for_int8(values.v[3]));
+}
+
 }  // namespace gatequant::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -42,14 +42,18 @@ HWY_INLINE void put_nibbles(Bytes codes, uint8_t* to, int64_t room, bool stream)
   }
 }
 
+HWY_INLINE void keep_pace(const Prefetch& ahead, int64_t row, int64_t col) {
+  if (col % kVectorBytes == 0)
+    prefetch(ahead.rows.line(row) + static_cast<uint64_t>(col) / kVectorBytes * ahead.bytes, ahead.bytes);
+}
+
 template <class E, Axes kAxis, Care kCare>
-void encode_rows(const EncodeJob& shared_job, Prefetcher& ahead) {
+void encode_rows(const EncodeJob& shared_job) {
   const EncodeJob job = shared_job;
-  Prefetcher prefetcher = ahead;
   for (int64_t row = 0; row < job.rows; ++row) {
     uint8_t* out = job.out.line(row);
     for (int64_t col = 0; col < job.cols; col += kBytes) {
-      if (col % kCacheLine == 0) prefetcher.fetch<1>();
+      keep_pace(job.prefetch, row, col);
       const Bytes codes = encode_vector<E, kAxis, kCare>(job, row, col);
       if (E::kFp4 && job.pack) {
         put_nibbles(codes, out + (col >> 1), (job.cols - col) >> 1, job.stream);
@@ -58,18 +62,18 @@ void encode_rows(const EncodeJob& shared_job, Prefetcher& ahead) {
       }
     }
   }
-  ahead = prefetcher;
 }
 
 template <class E>
-void store_parts_only(const EncodeJob& shared_job, Prefetcher& ahead) {
+void store_parts_only(const EncodeJob& shared_job) {
   const EncodeJob job = shared_job;
-  Prefetcher prefetcher = ahead;
-  for (int64_t at = 0; at < job.rows * job.width; at += kBytes) {
-    if (at % kCacheLine == 0) prefetcher.fetch<1>();
-    E::store_parts(E::parts_of(load_fields(job.keys + at)), job.parts + at * E::kPartBytes);
+  for (int64_t row = 0; row < job.rows; ++row) {
+    for (int64_t col = 0; col < job.cols; col += kBytes) {
+      keep_pace(job.prefetch, row, col);
+      const int64_t at = row * job.width + col;
+      E::store_parts(E::parts_of(load_fields(job.keys + at)), job.parts + at * E::kPartBytes);
+    }
   }
-  ahead = prefetcher;
 }
 
 template <Format kFormat, Rounding kRounding>
@@ -99,14 +103,9 @@ inline Encoders encoders(Format format, Rounding rounding) {
 }
 
 template <RowFormat kFormat>
-HWY_INLINE Bytes encode_divided(const float* values, Floats by) {
-  const Floats a = hn::Load(df32, values) / by;
-  const Floats b = hn::Load(df32, values + kFloats) / by;
-  const Floats c = hn::Load(df32, values + 2 * kFloats) / by;
-  const Floats d = hn::Load(df32, values + 3 * kFloats) / by;
-  if constexpr (kFormat == RowFormat::kInt8) {
-    return saturate_to_int8(round_for_int8(a), round_for_int8(b), round_for_int8(c), round_for_int8(d));
-  }
+HWY_INLINE Bytes encode_quotients(const Float& quotients) {
+  if constexpr (kFormat == RowFormat::kInt8) return to_int8(quotients);
+  const auto& [a, b, c, d] = quotients.v;
   using E = Encoder<Format::kE4M3, Rounding::kRint>;
   const Fields fields =
       fields_of(sticky_keys(halves_of<Order::kInTurn>(a, b)), sticky_keys(halves_of<Order::kInTurn>(c, d)));
@@ -116,20 +115,18 @@ HWY_INLINE Bytes encode_divided(const float* values, Floats by) {
 }
 
 template <RowFormat kFormat>
-void encode_scaled_as(const ScaledRow& shared_row, Prefetcher& ahead) {
+void encode_scaled_as(const ScaledRow& shared_row) {
   const ScaledRow row = shared_row;
-  Prefetcher prefetcher = ahead;
   for (int64_t col = 0; col < row.count; col += kBytes) {
-    if (col % kCacheLine == 0) prefetcher.fetch<2>();
-    const Floats by = hn::Set(df32, divisor(row.scales[static_cast<uint64_t>(col) / kWideBlock]));
-    put_up_to(encode_divided<kFormat>(row.values + col, by), row.out + col, row.count - col, row.stream);
+    keep_pace(row.prefetch, 0, col);
+    const Float by = splat(divisor(row.scales[static_cast<uint64_t>(col) / kWideBlock]));
+    const Bytes codes = encode_quotients<kFormat>(load<Dtype::kFloat32>(row.values, col) / by);
+    put_up_to(codes, row.out + col, row.count - col, row.stream);
   }
-  ahead = prefetcher;
 }
 
-inline void encode_scaled(RowFormat format, const ScaledRow& row, Prefetcher& ahead) {
-  (format == RowFormat::kInt8 ? encode_scaled_as<RowFormat::kInt8>
-                              : encode_scaled_as<RowFormat::kE4M3>)(row, ahead);
+inline void encode_scaled(RowFormat format, const ScaledRow& row) {
+  (format == RowFormat::kInt8 ? encode_scaled_as<RowFormat::kInt8> : encode_scaled_as<RowFormat::kE4M3>)(row);
 }
 
 }  // namespace gatequant::cpu::HWY_NAMESPACE

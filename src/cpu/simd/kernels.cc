@@ -25,7 +25,7 @@ const Kernels GATEQUANT_KERNELS = {
     .add = simd::add,
     .pack_lines = simd::pack_lines,
     .transpose = simd::transpose,
-    .finish_streaming = [] { hwy::FlushStream(); },
+
 };
 
 }  // namespace gatequant::cpu

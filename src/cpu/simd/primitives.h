@@ -2,7 +2,6 @@
 // Everything in this folder is compiled once for each instruction set; see src/CMakeLists.txt.
 #pragma once
 
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "cpu/kernels.h"
@@ -68,7 +67,9 @@ HWY_INLINE __m512i swap_neighbours_into(Words kept, uint64_t bytes, Words from) 
   const Bytes swapped = hn::Iota(du8, 0) ^ bytes_of(2);
   return _mm512_mask_shuffle_epi8(kept.raw, bytes, from.raw, swapped.raw);
 }
-HWY_INLINE Words interleave_even(Words a, Words b) { return {swap_neighbours_into(a, 0xCCCCCCCCCCCCCCCC, b)}; }
+HWY_INLINE Words interleave_even(Words a, Words b) {
+  return {swap_neighbours_into(a, 0xCCCCCCCCCCCCCCCC, b)};
+}
 HWY_INLINE Words interleave_odd(Words a, Words b) { return {swap_neighbours_into(b, 0x3333333333333333, a)}; }
 #else
 HWY_INLINE Words interleave_even(Words a, Words b) { return hn::InterleaveEven(du16, a, b); }
@@ -111,6 +112,11 @@ HWY_INLINE Bytes saturate_to_int8(Ints a, Ints b, Ints c, Ints d) {
   return hn::BitCast(
       du8, hn::OrderedDemote2To(di8, hn::OrderedDemote2To(di16, a, b), hn::OrderedDemote2To(di16, c, d)));
 #endif
+}
+
+// Into L2, which has room for it to wait.
+HWY_INLINE void prefetch(const uint8_t* from, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(from + i, 0, 2);
 }
 
 // `stream` is only for addresses aligned to the vector.

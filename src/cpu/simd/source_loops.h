@@ -6,9 +6,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
 
-// The cache lines that `bytes` a column come to in a batch.
-constexpr int lines_per_batch(int64_t bytes) {
-  return static_cast<int>(ceil_div(kBatch * bytes, kCacheLine));
+template <Dtype kDtype, Order kOrder = Order::kInTurn>
+HWY_INLINE Float read(Stream stream, int64_t col) {
+  prefetch(stream.later + col * byte_size(kDtype), kBatch * byte_size(kDtype));
+  return load<kDtype, kOrder>(stream.now, col);
 }
 
 template <Dtype kDtype, bool kRound>
@@ -27,78 +28,88 @@ HWY_INLINE void store_keys(const Float& unrounded, const KeyRow& row, int64_t co
   }
 }
 
-// The loops copy their arguments, which the compiler would otherwise read again after every store.
+// The loops copy their arguments, or the compiler would read them again after every store.
 
 template <Dtype kDtype>
-void input_keys(const Glu& /*glu*/, const Operands& operands, int64_t count, const KeyRow& keys,
-                Prefetcher& ahead) {
-  for_each_batch(
-      count, ahead, [in = operands.gate, row = keys](int64_t col, Prefetcher& prefetcher) GQ_LOOP_BODY {
-        prefetcher.fetch<lines_per_batch(byte_size(kDtype) / 2)>();
-        if constexpr (kDtype == Dtype::kBfloat16) {
-          GQ_FOR_EACH(i, 2) {
-            const int64_t at = col + i * kFloats;
-            hn::StoreU(hn::LoadU(du16, reinterpret_cast<const uint16_t*>(in) + at), du16, row.keys + at);
-          }
-        } else {
-          store_keys<kDtype, false>(load<kDtype>(in, col), row, col);
-        }
+void input_keys(const Glu& /*glu*/, const Operands& operands, int64_t count, const KeyRow& keys) {
+  const uint8_t* in = operands.gate.now;
+  const KeyRow row = keys;
+  for (int64_t start = 0; start < count; start += kBatch) {
+    const int64_t col = lesser(start, count - kBatch);
+    if constexpr (kDtype == Dtype::kBfloat16) {
+      GQ_FOR_EACH(i, 2) {
+        const int64_t at = col + i * kFloats;
+        hn::StoreU(hn::LoadU(du16, reinterpret_cast<const uint16_t*>(in) + at), du16, row.keys + at);
+      }
+    } else {
+      store_keys<kDtype, false>(load<kDtype>(in, col), row, col);
+    }
+  }
+}
+
+// Calls finish(activated, col) for each batch of gates.
+template <Dtype kDtype, Order kOrder, Activation kActivation, bool kModified, class Finish>
+HWY_INLINE void for_each_activated(const Glu glu, Stream gate, int64_t count, Finish finish) {
+  run_pipelined(
+      count,
+      [&](int64_t col)
+          GQ_STEP { return glu_curve<kActivation, kModified>(glu, read<kDtype, kOrder>(gate, col)); },
+      [](const Curve& curve) GQ_STEP { return value_on<kActivation>(curve); }, finish);
+}
+
+template <Dtype kDtype, Activation kActivation, bool kModified>
+void glu_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRow& keys) {
+  constexpr Order kOrder = kKeyOrder<kDtype>;
+  for_each_activated<kDtype, kOrder, kActivation, kModified>(
+      settings, operands.gate, count,
+      [glu = settings, in = operands, row = keys](const Float& activated, int64_t col) GQ_STEP {
+        const Float up = load<kDtype, kOrder>(in.up.now, col);
+        store_keys<kDtype, true>(glu_product<kModified>(glu, activated, up, splat(in.weight)), row, col);
       });
 }
 
 template <Dtype kDtype, Activation kActivation, bool kModified, Result kResult>
-void gated_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRow& keys,
-                Prefetcher& ahead) {
+void gradient_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRow& keys) {
   constexpr Order kOrder = kKeyOrder<kDtype>;
-  for_each_batch(count, ahead,
-                 [glu = settings, in = operands, row = keys](int64_t col, Prefetcher& prefetcher) GQ_LOOP_BODY {
-                   prefetcher.fetch<lines_per_batch(byte_size(kDtype) * (kResult == Result::kGlu ? 1 : 2))>();
-                   const Float gate = load<kDtype, kOrder>(in.gate, col);
-                   const Float up = load<kDtype, kOrder>(in.up, col);
-                   if constexpr (kResult == Result::kGlu) {
-                     store_keys<kDtype, true>(
-                         glu_forward<kActivation, kModified>(glu, gate, up, splat(in.weight)), row, col);
-                   } else {
-                     const GluGradients gradients = glu_backward<kActivation, kModified>(
-                         glu, load<kDtype, kOrder>(in.grad, col), gate, up, splat(in.weight));
-                     store_keys<kDtype, true>(
-                         kResult == Result::kGateGradient ? gradients.gate : gradients.up, row, col);
-                     if constexpr (kModified && kResult == Result::kUpGradient) {
-                       if (row.weight_terms != nullptr)
-                         store<kOrder>(gradients.weight, row.weight_terms + col);
-                     }
-                   }
-                 });
+  const Glu glu = settings;
+  const Operands in = operands;
+  const KeyRow row = keys;
+  run_pipelined(
+      count,
+      [&](int64_t col)
+          GQ_STEP { return glu_curve<kActivation, kModified>(glu, read<kDtype, kOrder>(in.gate, col)); },
+      [](const Curve& curve) GQ_STEP { return tangent_on<kActivation>(curve); },
+      [&](const Tangent& tangent, int64_t col) GQ_STEP {
+        const GluGradients gradients = glu_gradients<kModified>(
+            glu, tangent, read<kDtype, kOrder>(in.grad, col), load<kDtype, kOrder>(in.gate.now, col),
+            load<kDtype, kOrder>(in.up.now, col), splat(in.weight));
+        store_keys<kDtype, true>(kResult == Result::kGateGradient ? gradients.gate : gradients.up, row, col);
+        if constexpr (kModified && kResult == Result::kUpGradient) {
+          if (row.weight_terms != nullptr) store<kOrder>(gradients.weight, row.weight_terms + col);
+        }
+      });
 }
 
 template <Dtype kDtype, Activation kActivation, bool kModified>
-void gated_values(const Glu& settings, const Operands& operands, int64_t count, const float* factors,
-                  float* values, Prefetcher& ahead) {
-  for_each_batch(count, ahead,
-                 [=, glu = settings, in = operands](int64_t col, Prefetcher& prefetcher) GQ_LOOP_BODY {
-                   prefetcher.fetch<lines_per_batch(byte_size(kDtype) * 3 / 2)>();
-                   Float v = rounded<kDtype>(glu_forward<kActivation, kModified>(
-                       glu, load<kDtype>(in.gate, col), load<kDtype>(in.up, col), splat(in.weight)));
-                   if (factors != nullptr) v = v * load<Dtype::kFloat32>(factors, col);
-                   store(v, values + col);
-                 });
+void glu_values(const Glu& settings, const Operands& operands, int64_t count, const float* factors,
+                float* values) {
+  for_each_activated<kDtype, Order::kInTurn, kActivation, kModified>(
+      settings, operands.gate, count,
+      [=, glu = settings, in = operands](const Float& activated, int64_t col) GQ_STEP {
+        Float v = rounded<kDtype>(
+            glu_product<kModified>(glu, activated, load<kDtype>(in.up.now, col), splat(in.weight)));
+        if (factors != nullptr) v = v * load<Dtype::kFloat32>(factors, col);
+        store(v, values + col);
+      });
 }
 
 template <Dtype kDtype, Activation kActivation, bool kClamp>
-void gate_gelu(const Glu& settings, const Operands& operands, int64_t count, const Int8Row& out,
-               Prefetcher& ahead) {
-  for_each_batch(
-      count, ahead, [glu = settings, in = operands, row = out](int64_t col, Prefetcher& prefetcher) GQ_LOOP_BODY {
-        prefetcher.fetch<lines_per_batch(byte_size(kDtype) * 2)>();
-        const Float gelu = rounded<kDtype>(activate<kActivation>(glu, load<kDtype>(in.gate, col)));
-        Float v = rounded<kDtype>(gelu * load<kDtype>(in.up, col));
+void gate_gelu(const Glu& glu, const Operands& operands, int64_t count, const Int8Row& out) {
+  for_each_activated<kDtype, Order::kInTurn, kActivation, false>(
+      glu, operands.gate, count, [up = operands.up, row = out](const Float& gelu, int64_t col) GQ_STEP {
+        Float v = rounded<kDtype>(rounded<kDtype>(gelu) * read<kDtype>(up, col));
         if constexpr (kClamp) v = clamp(v, row.clamp);
-        v = v * load<Dtype::kFloat32>(row.scale, col);
-        GQ_FOR_EACH(i, 4) {
-          const Bytes codes = saturate_to_int8(round_for_int8(v.v[i]), round_for_int8(v.v[i + 1]),
-                                               round_for_int8(v.v[i + 2]), round_for_int8(v.v[i + 3]));
-          put(codes, du8, row.out + col + i * kFloats, row.stream);
-        }
+        put(to_int8(v * load<Dtype::kFloat32>(row.scale, col)), du8, row.out + col, row.stream);
       });
 }
 
@@ -117,16 +128,17 @@ inline KeysLoop keys_loop(const Source& source, Result result) {
   return with_source(source, [&](auto dtype, auto activation, auto modified) -> KeysLoop {
     switch (result) {
       case Result::kInput: return input_keys<dtype()>;
-      case Result::kGlu: return gated_keys<dtype(), activation(), modified(), Result::kGlu>;
-      case Result::kGateGradient: return gated_keys<dtype(), activation(), modified(), Result::kGateGradient>;
-      default: return gated_keys<dtype(), activation(), modified(), Result::kUpGradient>;
+      case Result::kGlu: return glu_keys<dtype(), activation(), modified()>;
+      case Result::kGateGradient:
+        return gradient_keys<dtype(), activation(), modified(), Result::kGateGradient>;
+      default: return gradient_keys<dtype(), activation(), modified(), Result::kUpGradient>;
     }
   });
 }
 
 inline ValuesLoop values_loop(const Source& source) {
   return with_source(source, [](auto dtype, auto activation, auto modified) -> ValuesLoop {
-    return gated_values<dtype(), activation(), modified()>;
+    return glu_values<dtype(), activation(), modified()>;
   });
 }
 
