@@ -50,24 +50,23 @@ bool has_form(const Array& array, Form form) {
 }
 
 // A rank beyond GQ_MAX_RANK is kept, for the C interface to refuse.
-gq_tensor as_it_is(const Array& array, gq_dtype expected) {
-  const bool packed = array.dtype == kUint8 && (expected == GQ_E2M1 || expected == GQ_E1M2);
+gq_tensor as_it_is(const Array& array, gq_dtype bytes_as) {
   const auto rank = static_cast<int32_t>(array.shape.size());
-  gq_tensor tensor{array.data, packed ? expected : array.dtype, array.device, rank, {}, {}};
+  gq_tensor tensor{array.data, array.dtype == kUint8 ? bytes_as : array.dtype, array.device, rank, {}, {}};
   for (size_t dim = 0; dim < std::min<size_t>(array.shape.size(), GQ_MAX_RANK); ++dim) {
     tensor.shape[dim] = array.shape[dim];
-    tensor.strides[dim] = array.stride_bytes(dim) / std::max<int64_t>(array.item_bytes, 1);
+    tensor.strides[dim] = array.stride_bytes(dim) / array.item_bytes;
   }
   return tensor;
 }
 
-gq_tensor in_form(const Array& array, Form form, gq_dtype expected) {
+gq_tensor in_form(const Array& array, Form form, gq_dtype bytes_as) {
   const size_t rank = array.shape.size();
   if (form == Form::kFlat) {
     const int64_t size = std::reduce(array.shape.begin(), array.shape.end(), int64_t{1}, std::multiplies());
     return {array.data, array.dtype, array.device, 1, {size}, {1}};
   }
-  if (form != Form::kFoldedRows || rank == 0) return as_it_is(array, expected);
+  if (form != Form::kFoldedRows || rank == 0) return as_it_is(array, bytes_as);
   const Run rows = fold(array, 0, rank - 1).value_or(Run{});
   return {array.data, array.dtype, array.device, 2, {rows.size, array.shape.back()}, {rows.stride, 1}};
 }
@@ -86,10 +85,10 @@ void prefer_huge_pages([[maybe_unused]] const gq_tensor& fresh) {
 
 }  // namespace
 
-const gq_tensor* Call::input(const Array& array, Form form, gq_dtype expected) {
+const gq_tensor* Call::input(const Array& array, Form form, gq_dtype bytes_as) {
   const bool usable = array.dtype < kUint8 || has_form(array, form);  // no copy of what will be refused
   const gq_tensor& tensor =
-      inputs_.add(in_form(usable ? array : host_.copy(array, form == Form::kColumns), form, expected));
+      inputs_.add(in_form(usable ? array : host_.copy(array, form == Form::kColumns), form, bytes_as));
   if (tensor.dtype < 0) foreign_dtypes_.add({tensor.dtype, host_.dtype_name(array)});
   return &tensor;
 }
@@ -98,7 +97,8 @@ void Call::use_given(std::span<gq_tensor* const> outputs, std::span<const Array>
   require(given.size() == outputs.size(), "out holds ", given.size(), " arrays, but this call makes ",
           outputs.size());
   for (size_t i = 0; i < given.size(); ++i) {
-    gq_tensor& tensor = *outputs[i] = as_it_is(given[i], outputs[i]->dtype);
+    gq_tensor& tensor = *outputs[i];
+    tensor = as_it_is(given[i], tensor.dtype == GQ_E2M1 || tensor.dtype == GQ_E1M2 ? tensor.dtype : kUint8);
     if (tensor.dtype < 0) foreign_dtypes_.add({tensor.dtype, host_.dtype_name(given[i])});
     require(tensor.dtype < 0 || is_aligned(given[i]), "out[", i, "] is misaligned, but its address and ",
             "strides must be multiples of ", given[i].item_bytes, " bytes");

@@ -50,13 +50,13 @@ class Call {
     return look_up(argument, next<std::string_view>(), names, refusal);
   }
   // Null for None.
-  const gq_tensor* next_tensor(Form form) {
+  const gq_tensor* next_tensor(Form form, gq_dtype bytes_as = kUint8) {
     const Array* array = std::get_if<Array>(&arguments_[taken_++]);
-    return array != nullptr ? input(*array, form) : nullptr;
+    return array != nullptr ? input(*array, form, bytes_as) : nullptr;
   }
 
-  // A uint8 array counts as `expected` if that is FP4.
-  const gq_tensor* input(const Array& array, Form form, gq_dtype expected = 0);
+  // A uint8 array counts as having the dtype `bytes_as`.
+  const gq_tensor* input(const Array& array, Form form, gq_dtype bytes_as);
 
   // Gives the described tensors memory: the caller's `out`, or else new. Returns the context to run in.
   const gq_context* provide(std::initializer_list<gq_tensor*> described);

@@ -112,7 +112,7 @@ void glu_quant(Call& call) {
 
 void mx_dequantize(Call& call) {
   const auto codes = call.next<Array>();
-  const gq_tensor* scales = call.next_tensor(Form::kDense);
+  const gq_tensor* scales = call.next_tensor(Form::kDense, GQ_E8M0);
   const std::array<int64_t, GQ_MAX_RANK> dims{call.next<int64_t>(), call.next<int64_t>()};
   gq_mx_options mx = gq_mx_defaults();
   mx.fmt = call.next_word(kMxFormats);
@@ -127,7 +127,10 @@ void mx_dequantize(Call& call) {
   require(gq_tensor_bytes(&wanted) >= 0, "shape is ", ShapeOf{&wanted}, ", but must be a matrix's");
   gq_tensor out = wanted;
   const gq_context* context = call.provide({&out});
-  // The C call takes the matrix's size from `out`, and padded data could pass for another size.
+  // The C call takes the size and dtype from `out`, and padded data could pass for another size.
+  if (out.dtype > 0 && out.dtype != dtype) {
+    fail(GQ_BAD_DTYPE, "out has dtype ", DtypeName{out.dtype}, ", but dtype is ", DtypeName{dtype});
+  }
   require(out.rank != 2 || (out.shape[0] == dims[0] && out.shape[1] == dims[1]), "out has shape ",
           ShapeOf{&out}, ", but must have shape ", ShapeOf{&wanted});
   call.check(gq_mx_dequantize(data, scales, &mx, &out, context));

@@ -65,7 +65,7 @@ Array view_of(nb::handle object) {
           .data = PyArray_DATA(array),
           .dtype = dtype_of(array),
           .device = {GQ_CPU, 0},
-          .item_bytes = PyArray_ITEMSIZE(array),
+          .item_bytes = std::max<int64_t>(PyArray_ITEMSIZE(array), 1),  // a void dtype has 0
           .stride_unit = 1,
           .shape = {shape, static_cast<size_t>(PyArray_NDIM(array))},
           .strides = reinterpret_cast<const int64_t*>(PyArray_STRIDES(array))};

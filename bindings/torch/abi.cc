@@ -47,6 +47,7 @@ void load_abi(const char* extension) {
   symbols.need(loaded.library_init_impl, "aoti_torch_library_init_impl");
   symbols.need(loaded.library_def, "aoti_torch_library_def");
   symbols.need(loaded.library_impl, "torch_library_impl");
+  symbols.need(loaded.is_defined, "aoti_torch_is_defined");
   symbols.need(loaded.get_data_ptr, "torch_get_mutable_data_ptr");
   symbols.need(loaded.get_const_data_ptr, "torch_get_const_data_ptr");
   symbols.need(loaded.get_dim, "aoti_torch_get_dim");
@@ -56,10 +57,12 @@ void load_abi(const char* extension) {
   symbols.need(loaded.get_device_type, "aoti_torch_get_device_type");
   symbols.need(loaded.get_device_index, "aoti_torch_get_device_index");
   symbols.need(loaded.empty_strided, "aoti_torch_empty_strided");
+  symbols.need(loaded.from_blob, "aoti_torch_create_tensor_from_blob");
   symbols.need(loaded.copy, "aoti_torch_copy_");
   symbols.need(loaded.delete_tensor, "aoti_torch_delete_tensor_object");
   symbols.need(loaded.dtype_element_size, "aoti_torch_dtype_element_size");
   symbols.need(loaded.string_c_str, "torch_string_c_str");
+  symbols.need(loaded.string_length, "torch_string_length");
   symbols.need(loaded.delete_string, "torch_delete_string");
   symbols.need(loaded.new_list, "torch_new_list_reserve_size");
   symbols.need(loaded.list_size, "torch_list_size");

@@ -27,6 +27,7 @@ struct Abi {
   Error (*library_def)(Handle library, const char* schema);
   Error (*library_impl)(Handle library, const char* name, Kernel kernel, uint64_t abi_version);
 
+  Error (*is_defined)(Handle tensor, bool* defined);
   Error (*get_data_ptr)(Handle tensor, void** data);
   Error (*get_const_data_ptr)(Handle tensor, const void** data);
   Error (*get_dim)(Handle tensor, int64_t* rank);
@@ -37,11 +38,14 @@ struct Abi {
   Error (*get_device_index)(Handle tensor, int32_t* index);
   Error (*empty_strided)(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype,
                          int32_t device_type, int32_t device_index, Handle* tensor);
+  Error (*from_blob)(void* data, int64_t rank, const int64_t* sizes, const int64_t* strides, int64_t offset,
+                     int32_t dtype, int32_t device_type, int32_t device_index, Handle* tensor);
   Error (*copy)(Handle to, Handle from, int32_t non_blocking);
   Error (*delete_tensor)(Handle tensor);
   size_t (*dtype_element_size)(int32_t dtype);
 
   Error (*string_c_str)(Handle string, const char** text);
+  Error (*string_length)(Handle string, size_t* length);
   Error (*delete_string)(Handle string);
 
   Error (*new_list)(size_t capacity, Handle* list);

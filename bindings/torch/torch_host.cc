@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <memory>
+#include <numeric>
 #include <vector>
-
-#include "ops/tensors.h"
 
 namespace gatequant::bindings::torch {
 namespace {
@@ -33,12 +32,13 @@ const DtypeEntry& entry_for(int32_t torch_dtype) {
 }
 
 // Asking for a writeable pointer would make torch copy a copy-on-write input.
-Array view_of(Handle tensor, bool written) {
+Array view_of(const char* name, Handle tensor, bool written) {
   const Abi& api = abi();
+  if (!read(api.is_defined, tensor)) fail(GQ_BAD_DTYPE, name, " is None, but must be a tensor");
   const int32_t dtype = read(api.get_dtype, tensor);
   const auto item_bytes = static_cast<int64_t>(api.dtype_element_size(dtype));
   const int32_t device_type = read(api.get_device_type, tensor);
-  require(device_type == api.cpu || device_type == api.cuda, "all tensors must be on the CPU or on CUDA");
+  require(device_type == api.cpu || device_type == api.cuda, name, " must be on the CPU or a CUDA device");
   return {.handle = tensor,
           .data = written ? read(api.get_data_ptr, tensor)
                           : const_cast<void*>(read(api.get_const_data_ptr, tensor)),
@@ -51,17 +51,28 @@ Array view_of(Handle tensor, bool written) {
           .strides = read(api.get_strides, tensor)};
 }
 
+int32_t torch_dtype(gq_dtype dtype) {
+  const auto index = std::ranges::find(kDtypes, dtype, &DtypeEntry::code) - kDtypes.begin();
+  return abi().dtypes.at(static_cast<size_t>(index));
+}
+
+int32_t torch_device_type(gq_device device) { return device.type == GQ_CPU ? abi().cpu : abi().cuda; }
+
 Tensor empty(std::span<const int64_t> shape, const int64_t* strides, gq_dtype dtype, gq_device device) {
-  const Abi& api = abi();
-  const auto index =
-      static_cast<size_t>(std::ranges::find(kDtypes, dtype, &DtypeEntry::code) - kDtypes.begin());
   Handle tensor = nullptr;
-  if (api.empty_strided(std::ssize(shape), shape.data(), strides, api.dtypes.at(index),
-                        device.type == GQ_CPU ? api.cpu : api.cuda, device.index, &tensor) != 0) {
-    int64_t elements = 1;
-    for (const int64_t size : shape) elements *= size;
-    fail(GQ_OUT_OF_MEMORY, "torch could not allocate ", elements, " elements of ", kDtypes.at(index).name);
+  if (abi().empty_strided(std::ssize(shape), shape.data(), strides, torch_dtype(dtype),
+                          torch_device_type(device), device.index, &tensor) != 0) {
+    const int64_t elements = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+    fail(GQ_OUT_OF_MEMORY, "torch could not allocate a tensor of ", elements, " elements");
   }
+  return Tensor(tensor);
+}
+
+Tensor viewed_as(const Array& array, gq_dtype dtype) {
+  Handle tensor = nullptr;
+  succeed(abi().from_blob(array.data, std::ssize(array.shape), array.shape.data(), array.strides, 0,
+                          torch_dtype(dtype), torch_device_type(array.device), array.device.index, &tensor),
+          "view a tensor");
   return Tensor(tensor);
 }
 
@@ -96,7 +107,7 @@ class TorchHost final : public Host {
       succeed(abi().list_get_item(list.get(), i, &slot), "read a list");
       given_.emplace_back(std::bit_cast<Handle>(slot));
     }
-    for (const Tensor& tensor : given_) given_views_.push_back(view_of(tensor.get(), true));
+    for (const Tensor& tensor : given_) given_views_.push_back(view_of("out", tensor.get(), true));
     return given_views_;
   }
 
@@ -109,9 +120,12 @@ class TorchHost final : public Host {
       strides[dim] = stride;
       stride *= std::max<int64_t>(array.shape[dim], 1);
     }
-    Handle dense = tensors_.add(empty(array.shape, strides.data(), array.dtype, array.device)).get();
-    succeed(abi().copy(dense, array.handle, 0), "copy a strided tensor");
-    return view_of(dense, false);
+    const gq_dtype copyable = array.dtype == GQ_E2M1 ? kUint8 : array.dtype;  // torch cannot copy FP4
+    Handle dense = tensors_.add(empty(array.shape, strides.data(), copyable, array.device)).get();
+    succeed(abi().copy(dense, viewed_as(array, copyable).get(), 0), "copy a strided tensor");
+    Array view = view_of("a copy", dense, false);
+    view.dtype = array.dtype;
+    return view;
   }
 
   void* allocate(const gq_tensor& described) override {
@@ -159,13 +173,17 @@ class TorchHost final : public Host {
   std::vector<Array> given_views_;
 };
 
-Value value_from(Kind kind, std::optional<Slot> slot) {
+std::string_view text_of(Handle string) {
+  return {read(abi().string_c_str, string), read(abi().string_length, string)};
+}
+
+Value value_from(const Parameter& parameter, std::optional<Slot> slot) {
   if (!slot) return {};
-  switch (kind) {
-    case Kind::kArray: return view_of(std::bit_cast<Handle>(*slot), false);
+  switch (parameter.kind) {
+    case Kind::kArray: return view_of(parameter.name, std::bit_cast<Handle>(*slot), false);
     case Kind::kFlag: return static_cast<uint8_t>(*slot) != 0;
     case Kind::kReal: return std::bit_cast<double>(*slot);
-    case Kind::kText: return std::string_view(read(abi().string_c_str, std::bit_cast<Handle>(*slot)));
+    case Kind::kText: return text_of(std::bit_cast<Handle>(*slot));
     default: return std::bit_cast<int64_t>(*slot);
   }
 }
@@ -179,7 +197,7 @@ void run_on_stack(const Operator& op, bool into, Slot* stack) {
   for (size_t i = 0; i < count; ++i) slots[i] = host.adopt(op.parameters[i], stack[into ? i + 1 : i]);
   const auto out = into ? std::optional(host.adopt_outputs(stack[0])) : std::nullopt;
   BoundedList<Value, kMaxArguments> values;
-  for (size_t i = 0; i < count; ++i) values.add(value_from(op.parameters[i].kind, slots[i]));
+  for (size_t i = 0; i < count; ++i) values.add(value_from(op.parameters[i], slots[i]));
 
   Call call(host, op.parameters, values.all(), out);
   op.run(call);

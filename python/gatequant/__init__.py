@@ -1,6 +1,6 @@
 """Fused gated-activation and quantization kernels, for torch tensors and NumPy arrays."""
 
-from gatequant import _native
+from gatequant import _hosts, _native
 from gatequant._operators import (
     gate_gelu_quant,
     glu_backward_mx_quant,
@@ -10,6 +10,9 @@ from gatequant._operators import (
     swiglu_mx_quant_with_dual_axis,
 )
 from gatequant._results import DualAxis, MxPair, MxTensor, ScaledRows
+
+if not _hosts.WHY_NO_TORCH:
+    from gatequant import _pytree  # noqa: F401  (registers the result types with torch)
 
 __all__ = [
     "DualAxis",

@@ -61,7 +61,7 @@ def empty_outputs(operator: str, arguments: dict[str, Any], device: torch.device
     outputs = []
     for code, sizes, column_major in output_shapes(operator, arguments):
         dtype = getattr(torch, _native.torch_dtypes[code])
-        order = range(len(sizes))
+        order = list(range(len(sizes)))
         outputs.append(torch.empty_permuted(sizes, order[::-1] if column_major else order, dtype=dtype, device=device))
     return outputs
 

@@ -20,6 +20,7 @@ _FORMAT_OF_DTYPE = {
     "float8_e4m3fn": "e4m3",
     "float4_e2m1fn": "e2m1",
     "float4_e2m1fn_x2": "e2m1",
+    "uint8": "e1m2",
 }
 
 
@@ -41,8 +42,8 @@ def ends_like(ends: Any, matrix: Any) -> Any:
     if not isinstance(ends, (list, tuple)):
         return ends
     if not WHY_NO_TORCH and isinstance(matrix, _torch.Tensor):
-        return _torch.tensor(ends, device=matrix.device)
-    return np.array(ends)
+        return _torch.ends_from_list(ends, matrix)
+    return np.array(ends, None if ends else np.int64)
 
 
 def dtype_name(dtype: object) -> str:

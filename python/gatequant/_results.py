@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-from gatequant._hosts import WHY_NO_TORCH, dtype_name, run
+from gatequant._hosts import dtype_name, run
 
 if TYPE_CHECKING:
     import numpy as np
@@ -47,7 +47,7 @@ class MxTensor(Generic[Array]):
     """Each group's end row in the matrix, where `data` is padded: on the gemm layout's column side."""
 
     def dequantize(self, dtype: object = "float32", *, out: Array | None = None) -> Array:
-        """The unpadded matrix, as float32, float16 or bfloat16: a dtype or its name, or else `out`'s."""
+        """The unpadded matrix, as float32, float16 or bfloat16. `dtype` is a dtype or its name."""
         ends = self.group_ends if self.unpadded_ends is None else self.unpadded_ends
         rows, cols = self.shape
         arguments = (self.data, self.scales, rows, cols, self.fmt, self.axis, self.layout, ends, dtype_name(dtype))
@@ -76,14 +76,3 @@ class MxPair(Generic[Array]):
 
     def __iter__(self) -> Iterator[MxTensor[Array] | None]:
         return iter((self.row, self.col))
-
-
-if not WHY_NO_TORCH:
-    from torch.export import register_dataclass
-    from torch.utils._pytree import _register_namedtuple
-
-    # An exported program can then take and return them, and be saved.
-    for _result in (MxTensor, MxPair):
-        register_dataclass(_result, serialized_type_name=f"gatequant.{_result.__name__}")
-    for _named in (DualAxis, ScaledRows):
-        _register_namedtuple(_named, serialized_type_name=f"gatequant.{_named.__name__}")

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, tensor
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from gatequant import _fake, _native
 
-__all__ = ["OPERATORS", "OPERATORS_INTO", "Tensor", "run", "tensor"]
+__all__ = ["OPERATORS", "OPERATORS_INTO", "Tensor", "ends_from_list", "run"]
 
-if torch.__version__ < (2, 11):
+if torch.__version__ < "2.11.0a0":  # compares as a version
     raise ImportError(f"gatequant needs torch 2.11 or later, not {torch.__version__}")
 
 _native.register_torch_operators(torch._C.__file__)
@@ -41,6 +41,10 @@ def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Tensor] | None)
     if not is_compiling():
         torch.autograd.graph.increment_version(out)  # lets autograd notice that a saved tensor changed
     return None
+
+
+def ends_from_list(ends: Sequence[int], matrix: Tensor) -> Tensor:
+    return torch.tensor(ends, dtype=None if ends else torch.int64, device=matrix.device)
 
 
 def _with_its_kind(error: RuntimeError) -> Exception:

@@ -1,0 +1,101 @@
+"""What a call costs beyond its kernel: on a tiny input, between matrix products, and with fresh outputs.
+
+python bench/overhead.py
+"""
+
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import gatequant as gq
+
+Call = Callable[[], object]
+
+
+def best_seconds(calls: dict[str, Call], repeats: int, rounds: int) -> dict[str, float]:
+    """Takes turns, so that a noisy moment cannot decide a ratio."""
+    times = [{name: timeit.timeit(call, number=repeats) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: min(one[name] for one in times) / repeats for name in calls}
+
+
+def tiny_calls(x: Any, grad: Any, scale: Any) -> dict[str, Call]:
+    return {
+        "gate_gelu_quant": lambda: gq.gate_gelu_quant(x, scale),
+        "swiglu_mx_quant_with_dual_axis": lambda: gq.swiglu_mx_quant_with_dual_axis(x),
+        "mx_quant": lambda: gq.mx_quant(x),
+        "glu_mx_quant": lambda: gq.glu_mx_quant(x),
+        "glu_backward_mx_quant": lambda: gq.glu_backward_mx_quant(grad, x),
+        "glu_quant": lambda: gq.glu_quant(x),
+    }
+
+
+def tiny_input() -> None:
+    x = torch.randn(1, 128).bfloat16()
+    grad, scale = x[:, :64], torch.ones(64)
+    array = x.float().numpy().astype(ml_dtypes.bfloat16)
+    with_torch = best_seconds({"add": lambda: torch.add(grad, grad)} | tiny_calls(x, grad, scale), 2000, 15)
+    with_numpy = best_seconds(tiny_calls(array, array[:, :64], scale.numpy()), 2000, 15)
+    add = with_torch["add"]
+    print(f"1 x 64, where torch.add takes {add * 1e6:.2f} us")
+    for name, seconds in with_numpy.items():
+        ours = with_torch[name]
+        print(f"  {name:31} torch {ours * 1e6:5.2f} us ({ours / add:.1f}x)   NumPy {seconds * 1e6:5.2f} us")
+
+
+def step_seconds(steps: list[Call]) -> list[float]:
+    times = []
+    for step in steps:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def between_products(rows: int, cols: int, operator: Callable[[torch.Tensor], object], name: str) -> None:
+    """Alone, the input has just been rewritten by a copy, as it has by the first product in a model."""
+    tokens, hidden = torch.randn(rows, 1024).bfloat16(), torch.randn(rows, cols).bfloat16()
+    up, down = torch.randn(1024, 2 * cols).bfloat16() / 32, torch.randn(cols, 1024).bfloat16()
+    x = tokens @ up
+    first, second = partial(torch.mm, tokens, up, out=x), partial(torch.mm, hidden, down)
+    rewrite, ours = partial(x.copy_, x.clone()), partial(operator, x)
+    sequences: list[list[Call]] = [[first, ours, second], [first, second], [rewrite, ours]]
+    samples = [[step_seconds(steps) for steps in sequences] for _ in range(40)]
+    model, products, alone = (
+        [statistics.median(step) for step in zip(*runs, strict=True)] for runs in zip(*samples, strict=True)
+    )
+    print(
+        f"  {name:10} {rows:5} x {cols}: {model[1] * 1e6:6.0f} us, {model[1] / alone[1]:.2f}x its time alone; "
+        f"products {(model[0] + model[2]) / sum(products):.2f}x their time alone"
+    )
+
+
+def fresh_outputs() -> None:
+    x = torch.randn(8192, 2 * 7168, dtype=torch.bfloat16)
+    array = x.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    print("8192 x 7168, dual-axis, default allocator")
+    matrix: Any
+    for host, matrix in (("torch", x), ("NumPy", array)):
+        call = partial(gq.swiglu_mx_quant_with_dual_axis, matrix, dst_type="e4m3")
+        seconds = best_seconds({"fresh": call, "reused": partial(call, out=call())}, 1, 10)
+        print(f"  {host}: fresh outputs {seconds['fresh'] * 1e3:.1f} ms, with out= {seconds['reused'] * 1e3:.1f} ms")
+
+
+def main() -> None:
+    print(f"{gq.cpu_isa()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    tiny_input()
+    print("Between two bfloat16 matrix products")
+    for rows, cols in ((64, 2048), (512, 2048), (2048, 4096)):
+        between_products(rows, cols, partial(gq.swiglu_mx_quant_with_dual_axis, dst_type="e4m3"), "dual-axis")
+        between_products(rows, cols, partial(gq.gate_gelu_quant, scale=torch.ones(cols)), "GeGLU")
+    fresh_outputs()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""Bad arguments get the right exception, with a message that names them, and nothing is written."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from helpers import arrays, poison, randn, raw, to_numpy
+
+import gatequant as gq
+
+X, ONES = randn(4, 8), torch.ones(4)
+DUAL, GELU, BACKWARD = gq.swiglu_mx_quant_with_dual_axis, gq.gate_gelu_quant, gq.glu_backward_mx_quant
+
+each_host = pytest.mark.parametrize("host", [torch.clone, to_numpy], ids=["torch", "numpy"])
+
+BAD_VALUES = [
+    (DUAL, dict(x=X[:, :7]), r"x has shape \[4, 7\].*even"),
+    (DUAL, dict(x=X[None]), "x has 3 dimensions, but must have 2"),
+    (DUAL, dict(x=X.view(1, 1, 2, 2, 8)), "x has 5 dimensions"),
+    (DUAL, dict(x=X[:, :6], dst_type=40), "x gives 3 columns"),
+    (DUAL, dict(x=X, dst_type=37), "dst_type is 37"),
+    (DUAL, dict(x=X, dst_type="e3m4"), 'dst_type is "e3m4"'),
+    (DUAL, dict(x=X, round_mode="floor"), "round_mode is floor, but e5m2 takes only rint"),
+    (DUAL, dict(x=X, round_mode="up"), 'round_mode is "up", but must be rint, floor or round'),
+    (DUAL, dict(x=X, round_mode="rint\0!"), 'round_mode is "rint'),
+    (DUAL, dict(x=X, dst_type=41, scale_alg=1), "scale_alg is 1"),
+    (DUAL, dict(x=X, scale_alg=2), "scale_alg is 2"),
+    (DUAL, dict(x=X, max_dtype_value=6), "max_dtype_value is 6"),
+    (DUAL, dict(x=X, group_index=[3, 2, 4]), r"group_index\[1\] is 2"),
+    (DUAL, dict(x=X, group_index=[-1, 4]), r"group_index\[0\] is -1"),
+    (DUAL, dict(x=X, group_index=[2, 3]), r"group_index\[1\] is 3"),
+    (DUAL, dict(x=X, group_index=[]), "group_index is empty"),
+    (DUAL, dict(x=X, group_index=[[4]]), "group_index has 2 dimensions"),
+    (GELU, dict(x=X, scale=ONES[:3]), r"scale has shape \[3\], but must have shape \[4\]"),
+    (GELU, dict(x=X, scale=ONES, clamp_value=-1), "clamp_value is -1"),
+    (GELU, dict(x=X, scale=ONES, clamp_value=torch.nan), "clamp_value is nan"),
+    (GELU, dict(x=X, scale=ONES, approximate="erf"), 'approximate is "erf", but must be tanh or none'),
+    (gq.mx_quant, dict(v=X[0, 0]), "v has 0 dimensions"),
+    (gq.mx_quant, dict(v=X, group_ends=[5]), r"group_ends\[0\] is 5"),
+    *((gq.glu_mx_quant, {"x": X, name: "odd"}, f'{name} is "odd"') for name in ("activation", "gate", "fmt", "axes")),
+    *((gq.mx_quant, {"v": X, name: "odd"}, f'{name} is "odd"') for name in ("scale_rule", "rounding", "layout")),
+    (gq.glu_mx_quant, dict(x=X, limit=-1), "limit is -1"),
+    (gq.glu_mx_quant, dict(x=X, activation="gelu", alpha=2), "alpha is 2"),
+    (gq.glu_mx_quant, dict(x=X, row_weight=ONES[:2]), "row_weight has shape"),
+    (BACKWARD, dict(grad=X, x=X), r"grad has shape \[4, 8\], but must have shape \[4, 4\]"),
+    (gq.glu_quant, dict(x=X, fmt="e5m2"), 'fmt is "e5m2", but must be int8 or e4m3'),
+    (gq.glu_quant, dict(x=X, block=64), "block is 64"),
+    (gq.glu_quant, dict(x=X, smooth=ONES[:1]), "smooth has shape"),
+]
+BAD_TYPES = [
+    (DUAL, dict(x=X.float()), "x has dtype float32, but must be float16 or bfloat16"),
+    (DUAL, dict(x=X.double().t()), "x has dtype float64, but must be"),
+    (DUAL, dict(x=X, group_index=ONES), "group_index has dtype float32, but must be int64 or int32"),
+    (DUAL, dict(x=X, scale_alg="0"), "scale_alg"),
+    (GELU, dict(x=X, scale=ONES.double()), "scale has dtype float64, but must be float32"),
+    (GELU, dict(x=X.short(), scale=ONES.double()), "x has dtype int16"),
+    (GELU, dict(x=X, scale=2.0), "scale"),
+    (GELU, dict(x=X, scale=None), "scale"),
+    (gq.mx_quant, dict(v=X.byte()), "v has dtype uint8"),
+    (gq.mx_quant, dict(v=[[1.0]]), "list, but must be a torch tensor or a NumPy array"),
+    (gq.mx_quant, dict(v=X, layout=2), "layout"),
+    (gq.mx_quant, dict(v=X, out=(X, X)), "out is of type tuple, but must be an MxPair"),
+    (gq.glu_quant, dict(x=X, out=X), "out is of type"),
+    (BACKWARD, dict(grad=X[:, :4].half(), x=X), "grad has dtype float16, but must be bfloat16"),
+]
+
+
+@each_host
+@pytest.mark.parametrize(
+    ("error", "function", "arguments", "message"),
+    [pytest.param(ValueError, *case, id=case[2]) for case in BAD_VALUES]
+    + [pytest.param(TypeError, *case, id=case[2]) for case in BAD_TYPES],
+)
+def test_refusals(host, error, function, arguments, message):
+    with pytest.raises(error, match=message):
+        function(**{name: host(value) if torch.is_tensor(value) else value for name, value in arguments.items()})
+
+
+@pytest.mark.parametrize("dtype", [">f4", object, "U3", "V0", "complex64"])
+def test_numpy_dtypes_that_are_not_values(dtype):
+    with pytest.raises(TypeError, match=f"v has dtype {str(np.dtype(dtype)).replace('|', '.')},"):
+        gq.mx_quant(np.zeros((2, 4), dtype))
+
+
+@each_host
+def test_a_bad_out_is_left_untouched(host):
+    x = host(X)
+    good = poison(DUAL(x))
+    for error, message, out in [
+        (ValueError, r"y2 has shape \[3, 4\]", good._replace(y2=good.y2[:3])),
+        (ValueError, "y2 has strides", good._replace(y2=good.y2.T)),
+        (ValueError, "y2 overlaps y1", good._replace(y2=good.y1)),
+        (ValueError, "out holds 3 arrays, but this call makes 4", good[:3]),
+        (
+            TypeError,
+            "mx_scale2 has dtype e5m2, but must be e8m0",
+            good._replace(mx_scale2=good.mx_scale2.view(good.y1.dtype)),
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            DUAL(x, out=out)
+    with pytest.raises(ValueError, match="group_index"):
+        DUAL(x, [3], out=good)
+    assert all((raw(array) == 255).all() for array in arrays(good))
+
+
+@each_host
+def test_out_must_not_overlap_an_input(host):
+    x = host(X)
+    with pytest.raises(ValueError, match="out overlaps x"):
+        GELU(x, host(ONES), out=x.view(host(ONES.char()).dtype)[:, :4])
+
+
+@each_host
+def test_out_must_have_the_calls_sides(host):
+    with pytest.raises(ValueError, match="out has other sides"):
+        gq.mx_quant(host(X), axes="col", out=gq.mx_quant(host(X), axes="row"))
+
+
+def test_numpy_out_must_be_writeable_and_aligned():
+    x = to_numpy(X)
+    data, scales = gq.glu_quant(x)
+    with pytest.raises(ValueError, match="out is read-only"):
+        gq.glu_quant(x, out=(np.broadcast_to(data, data.shape), scales))
+    with pytest.raises(ValueError, match=r"out\[1\] is misaligned"):
+        gq.glu_quant(x, out=(data, np.zeros((4, 5), np.uint8)[:, :4].view(np.float32)))
+
+
+def test_kinds_and_devices_do_not_mix():
+    with pytest.raises(TypeError, match="scale"):
+        GELU(X, ONES.numpy())
+    with pytest.raises(TypeError, match="scale"):
+        GELU(to_numpy(X), ONES)
+    with pytest.raises(TypeError, match="out"):
+        GELU(X, ONES, out=np.zeros((4, 4), np.int8))
+    with pytest.raises(ValueError, match="scale is on meta, but x is on cpu"):
+        GELU(X, ONES.to("meta"))
+
+
+@each_host
+def test_dequantize_refusals(host):
+    col = gq.mx_quant(host(X), layout="gemm").col
+    with pytest.raises(TypeError, match='dtype is "float64"'):
+        col.dequantize(torch.float64)
+    with pytest.raises(TypeError, match="out has dtype bfloat16, but dtype is float32"):
+        col.dequantize(out=host(X))
+    with pytest.raises(ValueError, match=r"out has shape \[5, 8\]"):
+        col.dequantize(out=host(torch.zeros(5, 8)))
+    with pytest.raises(ValueError, match="data has shape"):
+        dataclasses.replace(col, shape=(40, 8)).dequantize()
+    with pytest.raises(ValueError, match=r"shape is \[-1, 8\]"):
+        dataclasses.replace(col, shape=(-1, 8)).dequantize()
+
+
+def test_outputs_that_cannot_be_allocated():
+    for x in (X[:1].expand(2**46, 8), np.broadcast_to(to_numpy(X[:1]), (2**46, 8))):
+        with pytest.raises(MemoryError):
+            gq.mx_quant(x)
+    with pytest.raises(ValueError, match=r"2\^50"):
+        gq.mx_quant(X[:1].expand(2**58, 8))
