@@ -25,6 +25,7 @@ struct Glu {
   float slope;  // sigmoid(alpha * gate) is 1 / (1 + 2^(slope * gate))
   float reach;  // the gate beyond which that power of two leaves float32
   float limit;
+  float below_limit;  // the largest value that still has a gradient
   float up_bias;
 };
 
@@ -37,6 +38,7 @@ inline Glu make_glu(Activation activation, float alpha = 1, float limit = INFINI
           .slope = slope,
           .reach = -127.25F / slope,
           .limit = limit,
+          .below_limit = limit == INFINITY ? limit : std::nextafter(limit, -INFINITY),
           // Adding -0 changes no value; adding +0 would turn -0 into +0.
           .up_bias = up_bias == 0 ? -0.0F : up_bias};
 }

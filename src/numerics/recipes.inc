@@ -109,15 +109,16 @@ struct GluGradients {
   Float weight;  // this column's term of the row's sum
 };
 
-// A value exactly at the limit still has a gradient.
+// A value exactly at the limit has no gradient, as in torch.clamp since torch 2.14.
 template <bool kModified>
 GQ_RECIPE GluGradients glu_gradients(const Glu& glu, const Tangent& t, Float grad, Float gate, Float up,
                                      Float weight) {
   if constexpr (kModified) {
     const Float factor = clamp(up, glu.limit) + splat(glu.up_bias);
     const Float weighted = grad * weight;
-    return {if_less(splat(glu.limit), gate, splat(0), t.slope * factor * weighted),
-            if_less(splat(glu.limit), magnitude(up), splat(0), t.value * weighted), t.value * factor * grad};
+    const Float edge = splat(glu.below_limit);
+    return {if_less(edge, gate, splat(0), t.slope * factor * weighted),
+            if_less(edge, magnitude(up), splat(0), t.value * weighted), t.value * factor * grad};
   } else {
     return {t.slope * up * grad, t.value * grad, t.value * up * grad};
   }
