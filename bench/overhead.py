@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import ml_dtypes
-import numpy as np
 import torch
 
 import gatequant as gq

@@ -1,11 +1,11 @@
 """The float32 activations and their derivatives, at every 16-bit gate."""
 
-import exact
 import pytest
 import torch
-from helpers import ACTIVATIONS, DTYPES, GATES, GPT_OSS, assert_same, every_value, randn
 
+import exact
 import gatequant as gq
+from helpers import ACTIVATIONS, DTYPES, GATES, GPT_OSS, assert_same, every_value, randn
 
 RELATIVE_BOUND = 2.0**-16
 # The derivatives cross zero, so theirs is absolute. docs/operators.md states both.

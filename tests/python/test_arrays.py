@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import CALLS, LAYOUTS, arrays, assert_same, call, poison, randn, run_python, to_numpy
 
 import gatequant as gq
+from helpers import CALLS, LAYOUTS, arrays, assert_same, call, poison, randn, run_python, to_numpy
 
 each_call = pytest.mark.parametrize("name", CALLS)
 each_host = pytest.mark.parametrize("host", [torch.clone, to_numpy], ids=["torch", "numpy"])

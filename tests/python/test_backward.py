@@ -1,11 +1,11 @@
 """glu_backward_mx_quant against float64 autograd."""
 
-import exact
 import pytest
 import torch
-from helpers import ACTIVATIONS, DTYPES, GATES, GPT_OSS, randn
 
+import exact
 import gatequant as gq
+from helpers import ACTIVATIONS, DTYPES, GATES, GPT_OSS, randn
 
 BOUND = 2.0**-16
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import CALLS, GATES, LAYOUTS, arrays, assert_same, call, randn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
 import gatequant as gq
 from gatequant.distributed import paired_columns
+from helpers import CALLS, GATES, LAYOUTS, arrays, assert_same, call, randn
 
 WHOLE, ROWS, COLUMNS, PAIRED = Replicate(), Shard(0), Shard(1), paired_columns()
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"

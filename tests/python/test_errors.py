@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import arrays, poison, randn, raw, to_numpy
 
 import gatequant as gq
+from helpers import arrays, poison, randn, raw, to_numpy
 
 X, ONES = randn(4, 8), torch.ones(4)
 DUAL, GELU, BACKWARD = gq.swiglu_mx_quant_with_dual_axis, gq.gate_gelu_quant, gq.glu_backward_mx_quant

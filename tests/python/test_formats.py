@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gfloat import formats
-from helpers import FORMATS
 
 import gatequant as gq
+from helpers import FORMATS
 
 ELEMENT_TYPES = {
     "e4m3": ml_dtypes.float8_e4m3fn,

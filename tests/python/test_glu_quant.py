@@ -1,11 +1,11 @@
 """Per-row and per-block float32 scales."""
 
-import exact
 import pytest
 import torch
-from helpers import DTYPES, randn
 
+import exact
 import gatequant as gq
+from helpers import DTYPES, randn
 
 each_format = pytest.mark.parametrize(("fmt", "largest"), [(torch.int8, 127), (torch.float8_e4m3fn, 448)], ids=str)
 

@@ -5,13 +5,13 @@ import io
 
 import pytest
 import torch
-from helpers import CALLS, arrays, assert_same, call, poison, randn, raw, run_python
 from torch._dynamo.decorators import mark_unbacked
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import gatequant as gq
+from helpers import CALLS, arrays, assert_same, call, poison, randn, raw, run_python
 
 each_call = pytest.mark.parametrize("name", CALLS)
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from helpers import CALLS, FORMATS, LAYOUTS, assert_same, call, poison, randn, raw, wide
 
 import gatequant as gq
+from helpers import CALLS, FORMATS, LAYOUTS, assert_same, call, poison, randn, raw, wide
 
 
 def test_offsets_past_32_bits():

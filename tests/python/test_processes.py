@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, call, randn, run_python, to_numpy
 
 import gatequant as gq
+from helpers import CALLS, assert_same, call, randn, run_python, to_numpy
 
 each_host = pytest.mark.parametrize("host", [torch.clone, to_numpy], ids=["torch", "numpy"])
 ENDS = torch.tensor([100, 100, 515])

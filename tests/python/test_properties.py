@@ -3,6 +3,10 @@
 from itertools import pairwise
 
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gatequant as gq
 from helpers import (
     ACTIVATIONS,
     DTYPES,
@@ -18,10 +22,6 @@ from helpers import (
     to_numpy,
     wide,
 )
-from hypothesis import given
-from hypothesis import strategies as st
-
-import gatequant as gq
 
 sizes = st.integers(0, 200) | st.sampled_from([1, 31, 32, 33, 64, 127, 128, 129, 257])
 glu_options = st.fixed_dictionaries(

@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import pytest
 import torch
-from helpers import LAYOUTS, SCALE_RULES, assert_same, every_value, randn, raw, to_numpy, wide
 from torchao.prototype.moe_training.kernels.mxfp8.quant import (
     torch_to_blocked_2d_K_groups,
     torch_to_blocked_2d_M_groups,
@@ -14,6 +13,7 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor, to_mx
 from torchao.prototype.mx_formats.utils import to_blocked
 
 import gatequant as gq
+from helpers import LAYOUTS, SCALE_RULES, assert_same, every_value, randn, raw, to_numpy, wide
 
 each_element_type = pytest.mark.parametrize(
     "element", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2], ids=str
