@@ -1,5 +1,5 @@
 # Checks of the C and C++ code. docs/testing.md says what each covers.
-.PHONY: test-cpp test-install test-sanitize test-threads test-fuzz fuzz fuzzer test-large test-arm lint-cpp
+.PHONY: test-cpp test-install test-sanitize test-threads test-fuzz fuzz fuzzer test-large test-arm test-avx512 lint-cpp
 
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 FUZZ_SECONDS ?= 1200
@@ -16,7 +16,7 @@ run_tests = ctest --test-dir build/$(1) -j $(JOBS) --output-on-failure --no-test
 
 FUZZER = build/sanitize/tests/cpp/gatequant_fuzz -max_len=256 -len_control=0 -timeout=60 -artifact_prefix=build/
 
-test-cpp test-install test-sanitize test-threads fuzzer test-large test-arm: $(TOOLS)
+test-cpp test-install test-sanitize test-threads fuzzer test-large test-arm test-avx512: $(TOOLS)
 
 test-cpp:
 	$(call build_preset,test,all)
@@ -55,6 +55,11 @@ test-arm:
 	$(call need,qemu-aarch64 --version,qemu-aarch64: install qemu-user)
 	$(call build_preset,arm,gatequant_cpu_test gatequant_context_test gatequant_numerics_test)
 	GTEST_FILTER='-Fork.*' $(call run_tests,arm,-R '^(cpu|context|numerics)$$')
+
+test-avx512:
+	$(call need,$${CLANGXX:-clang++} --version,clang++: install it or set CLANGXX)
+	$(call build_preset,test,gatequant_avx512_test)
+	build/test/tests/cpp/avx512/gatequant_avx512_test --gtest_brief=1
 
 # The lint preset lists every source that any build here compiles, the Python extension's included.
 lint-cpp: $(TOOLS) $(VENV)/.package

@@ -8,6 +8,9 @@ target_link_libraries(gatequant_backend_suite PUBLIC gatequant_core GTest::gtest
 add_executable(gatequant_cpu_test cpu_targets.cc)
 target_link_libraries(gatequant_cpu_test PRIVATE gatequant_backend_suite)
 add_test(NAME cpu COMMAND gatequant_cpu_test)
+if(TARGET gatequant_Avx512)
+  add_subdirectory(avx512 EXCLUDE_FROM_ALL)
+endif()
 
 # tests/install runs the examples. These targets give clang-tidy their flags.
 file(GLOB examples "${PROJECT_SOURCE_DIR}/examples/*/main.c" "${PROJECT_SOURCE_DIR}/examples/*/main.cc")
