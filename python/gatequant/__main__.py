@@ -1,0 +1,5 @@
+import sys
+
+from gatequant.cli import main
+
+sys.exit(main())

@@ -1,0 +1,72 @@
+"""The `gatequant` command. docs/command-line.md is its manual."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import gatequant as gq
+from gatequant.cli import bench, compare, info, report, run
+from gatequant.cli.console import CommandError
+
+FAILED = 2  # as with cmp and diff, 1 means "they differ"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)  # or --scale would pass for --scale-alg
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(FAILED, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+class Stopped(BaseException):
+    """Raised by a signal, so that unfinished files are removed on the way out."""
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="gatequant", description="Fused gated activation and quantization, on safetensors files.")
+    parser.add_argument("--version", action="version", version=f"gatequant {gq.__version__}")
+    commands = parser.add_subparsers(required=True)
+    for module in (info, run, compare, report, bench):
+        name = module.__name__.rpartition(".")[2]
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def execute(argv: Sequence[str] | None) -> int:
+    """Runs a command line and returns its exit status."""
+    args = build_parser().parse_args(argv)
+    try:
+        gq.cpu_isa()  # refuses a bad GATEQUANT_ISA before any work
+        status: int = args.main(args)
+        print(end="", flush=True)
+    except MemoryError as error:
+        return fail(f"out of memory: {error}")
+    except (CommandError, OSError, TypeError, ValueError) as error:  # the library refuses with the last two
+        return fail(str(error))
+    return status
+
+
+def fail(message: str) -> int:
+    print("gatequant:", *message.splitlines(), file=sys.stderr)
+    return FAILED
+
+
+def stop(number: int, _frame: object) -> NoReturn:
+    raise Stopped(number)
+
+
+def main() -> int:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # a closed pipe ends the command quietly, as it does `cat`
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
+    try:
+        return execute(None)
+    except Stopped as stopped:
+        # Dying of the signal itself tells a calling shell script to stop too.
+        signal.signal(stopped.args[0], signal.SIG_DFL)
+        signal.raise_signal(stopped.args[0])
+        return FAILED

@@ -1,0 +1,104 @@
+"""Hold another implementation's outputs against ours."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import gatequant as gq
+from gatequant.cli.console import counted
+from gatequant.cli.differences import EQUAL, ONE_STEP, differing_bytes, explain_int8, explain_side
+from gatequant.cli.files import Array, TensorFile, dtype_code
+from gatequant.cli.operators import FORMAT_OF_DTYPE, GEGLU, SWIGLU, Operator, Options, add_operator_parsers, flag
+
+SIDES: dict[Any, tuple[str, str]] = {"row": ("y1", "mx_scale1"), "col": ("y2", "mx_scale2")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for operator, command in add_operator_parsers(parser):
+        command.add_argument("dump", type=Path, help=f"a safetensors file with their {', '.join(operator.outputs)}")
+        command.add_argument("--allow-one-step", action="store_true", help="pass differences of one rounding step")
+        if operator is SWIGLU:
+            command.add_argument("--axis", choices=SIDES, help="compare this side only")
+        for output in operator.outputs:
+            command.add_argument(flag(output), default=output, metavar="NAME", help=f"the dump's name for {output}")
+    parser.set_defaults(main=main, axis=None)
+
+
+def read_like(ours: Array, output: str, dump: TensorFile, name: str, fmt: str | None) -> Array:
+    """The dump's version of an output. It may be stored as raw bytes, and may be flat."""
+    code = dump.entries[name]["dtype"]
+    proper = "F4" if fmt == "e2m1" and ours.dtype == np.uint8 else dtype_code(ours)
+    setting = f" with --dst-type {fmt}" if fmt else ""
+    if code not in (proper, "U8", "I8"):
+        raise dump.error(f"{name} is {code}, but {output} must be {proper} or raw bytes{setting}")
+    theirs = dump.read(name, flag(output))
+    if theirs.shape not in (ours.shape, (ours.size,)):
+        raise dump.error(f"{name} has {list(theirs.shape)} bytes, but {output} must have {list(ours.shape)}{setting}")
+    return theirs.view(ours.dtype).reshape(ours.shape)
+
+
+def explain(
+    inputs: Mapping[str, Array], options: Options, ours: Mapping[str, Array], theirs: Mapping[str, Array]
+) -> int:
+    left, right = np.split(inputs["x"], 2, axis=1)
+    gate, up = (left, right) if options["activate_left"] else (right, left)
+    verdicts = []
+    for axis, (data, scales) in SIDES.items():
+        if data in theirs:
+            shape, ends = (gate.shape[0], gate.shape[1]), inputs.get("group_index")
+            side = gq.MxTensor(ours[data], ours[scales], shape, options["dst_type"], axis, "paired", ends)
+            verdicts.append(explain_side(side, {name: theirs[name] for name in (data, scales)}, gate, up))
+    return max(verdicts)
+
+
+def suggest(operator: Operator, inputs: Mapping[str, Array], options: Options, theirs: Mapping[str, Array]) -> None:
+    """Says so if changing one option removes nine tenths of the differences."""
+
+    def distance(change: Options) -> int | None:
+        try:
+            ours = operator.outputs_for(inputs, options | change)
+        except ValueError:  # not every combination exists
+            return None
+        if any(ours[name].shape != array.shape for name, array in theirs.items()):
+            return None
+        return sum(differing_bytes(ours[name], array) for name, array in theirs.items())
+
+    present = distance({}) or 0
+    for option in operator.options:
+        for value in option.alternatives:
+            remaining = None if value == options[option.name] else distance({option.name: value})
+            if remaining is not None and 10 * remaining < present:
+                outcome = f"differs in only {counted(remaining, 'byte')}" if remaining else "equals ours"
+                print(f"With {option.spelled(value)}, the dump {outcome}.")
+
+
+def main(args: argparse.Namespace) -> int:
+    operator, source, dump = args.operator, TensorFile(args.input), TensorFile(args.dump)
+    recorded_names, recorded_options = operator.recorded(dump)
+    dump_names = {output: getattr(args, output) for output in SIDES.get(args.axis, operator.outputs)}
+    dtypes = [dump.entry(name, flag(output))["dtype"] for output, name in dump_names.items()]
+    options = operator.defaults()
+    if operator is SWIGLU and dtypes[0] in FORMAT_OF_DTYPE:
+        options["dst_type"] = FORMAT_OF_DTYPE[dtypes[0]]
+    options |= recorded_options | operator.chosen(args)
+
+    names = operator.input_names(source, args, recorded_names)
+    inputs = operator.read_inputs(source, names)
+    ours = operator.apply(source, inputs, options)
+    theirs = {
+        output: read_like(ours[output], output, dump, name, options.get("dst_type"))
+        for output, name in dump_names.items()
+    }
+
+    print(f"{operator.name} of {', '.join(map(source.describe, names.values()))}")
+    print(f"with {operator.spelled(options)}")
+    if operator is GEGLU:
+        verdict = explain_int8(ours["y"], theirs["y"], inputs["x"], inputs["scale"])
+    else:
+        verdict = explain(inputs, options, ours, theirs)
+    if verdict != EQUAL:
+        suggest(operator, inputs, options, theirs)
+    return int(verdict > (ONE_STEP if args.allow_one_step else EQUAL))
