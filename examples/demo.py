@@ -1,7 +1,6 @@
 """Both operators on a model-sized input, beside the same work in eager PyTorch."""
 
 import argparse
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,11 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from measure import describe_machine, dual_axis_snr_db, gigabytes, median_seconds, snr_db
+from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 import gatequant as gq
-
-logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # importing torchao logs deprecations there
-from torchao.prototype.mx_formats.mx_tensor import to_mx  # noqa: E402
 
 
 def swiglu(x: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Timing, error and sample texts, for the other examples."""
 
+import logging
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -8,6 +9,8 @@ from pathlib import Path
 import torch
 
 import gatequant as gq
+
+logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # importing torchao logs deprecations there
 
 
 def sample_text(name: str) -> str:

@@ -1,0 +1,139 @@
+"""The Python examples, at tiny sizes and on tiny random models: nothing is downloaded."""
+
+import copy
+import re
+
+import demo
+import measure
+import mxfp8_experts
+import pytest
+import real_activations
+import torch
+import train_moe
+import w8a8
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, T5Config, T5Model
+
+import gatequant as gq
+
+ENDS = torch.tensor([0, 45, 45, 46, 200], dtype=torch.int32)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_brief(monkeypatch):
+    torch.manual_seed(0)
+    for example in (demo, real_activations, w8a8):
+        monkeypatch.setattr(example, "median_seconds", lambda call, at_least=0: measure.median_seconds(call, 0))
+
+
+def tiny_llama():
+    sizes = dict(hidden_size=32, intermediate_size=72, num_hidden_layers=2, num_attention_heads=2)
+    return LlamaForCausalLM(LlamaConfig(vocab_size=512, initializer_range=0.2, **sizes))
+
+
+@pytest.fixture
+def folders(tmp_path):
+    words = sorted(set(measure.sample_text("evaluation").split()))
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    t5 = T5Config(
+        vocab_size=512, d_model=32, d_ff=72, d_kv=8, num_layers=3, num_heads=2, feed_forward_proj="gated-gelu"
+    )
+    for name, model in (("llama", tiny_llama()), ("t5", T5Model(t5))):
+        model.save_pretrained(tmp_path / name)
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / name)
+    return str(tmp_path / "llama"), str(tmp_path / "t5")
+
+
+def expert_inputs():
+    tensors = [torch.randn(200, 128), torch.randn(5, 512, 128) / 11, torch.randn(5, 128, 256) / 16]
+    return [tensor.bfloat16().requires_grad_() for tensor in tensors] + [torch.rand(200, requires_grad=True)]
+
+
+def output_and_gradients(experts, inputs, grad):
+    output = experts(*inputs, ENDS)
+    return [tensor.detach().float() for tensor in (output, *torch.autograd.grad(output, inputs, grad))]
+
+
+def test_demo(capsys):
+    demo.main(["--tokens", "64", "--hidden", "128"])
+    out = capsys.readouterr().out
+    assert gq.cpu_isa() in out
+    assert (out.count("GB/s"), out.count("x eager PyTorch")) == (2, 2)
+    assert [25 < float(db) < 45 for db in re.findall(r"([\d.]+) dB", out)] == [True] * 3
+
+
+def test_experts_and_their_gradients_follow_bfloat16():
+    inputs, grad = expert_inputs(), torch.randn(200, 128).bfloat16()
+    expected = output_and_gradients(mxfp8_experts.bfloat16_experts, inputs, grad)
+    actual = output_and_gradients(mxfp8_experts.mx_experts, inputs, grad)
+    for exact, quantized in zip(expected, actual, strict=True):
+        assert 20 < measure.snr_db(exact, quantized) < 35
+    assert not actual[2][[0, 2]].any()  # the experts with no tokens
+
+
+def test_scaled_products_get_operands_that_mean_the_same(monkeypatch):
+    """With no Blackwell GPU, torch checks the operands on the meta device, and a stand-in multiplies them."""
+    check, calls = torch._scaled_grouped_mm, []
+
+    def decode(data, scales):
+        """Reads one group's [rows, K] from the front of `scales`, by cuBLAS's layout. Also returns the rest."""
+        row_tiles, col_tiles = -(-len(data) // 128), -(-data.shape[1] // 128)
+        tiles = scales[: row_tiles * col_tiles * 512].float().view(row_tiles, col_tiles, 32, 4, 4)
+        plain = tiles.permute(0, 3, 2, 1, 4).reshape(row_tiles * 128, col_tiles * 4).repeat_interleave(32, dim=1)
+        return data.float() * plain[: len(data), : data.shape[1]], scales[tiles.numel() :]
+
+    def stand_in(a, b, a_scales, b_scales, ends, out_dtype):
+        calls.append(check(*(tensor.to("meta") for tensor in (a, b, a_scales, b_scales, ends)), out_dtype=out_dtype))
+        a_scales, b_scales, parts = a_scales.flatten(), b_scales.flatten(), []
+        for group, span in enumerate(map(slice, [0, *ends.tolist()], ends.tolist())):
+            left, a_scales = decode(a[span] if b.ndim == 3 else a[:, span], a_scales)
+            right, b_scales = decode((b[group] if b.ndim == 3 else b[span]).T, b_scales)
+            parts.append(left @ right.T)
+        return torch.cat(parts).view(calls[-1].shape).to(out_dtype)
+
+    inputs, grad = expert_inputs(), torch.randn(200, 128).bfloat16()
+    expected = output_and_gradients(mxfp8_experts.mx_experts, inputs, grad)
+    monkeypatch.setattr(mxfp8_experts, "has_scaled_product", lambda _: True)
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", stand_in)
+    actual = output_and_gradients(mxfp8_experts.mx_experts, inputs, grad)
+    assert len(calls) == 6
+    for dequantized, scaled in zip(expected, actual, strict=True):
+        assert measure.snr_db(dequantized, scaled) > 50
+
+
+def test_training_learns_and_plots(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(train_moe, "CHECKPOINTS", 1)
+    assert train_moe.main(["--steps", "12", "--seeds", "1", "--plot", str(tmp_path / "loss.png")]) == 0
+    losses = [float(loss) for loss in re.findall(r"\d\.\d{4}", capsys.readouterr().out)]
+    assert len(set(losses)) == 3
+    assert max(losses) < 5  # guessing gives 5.5
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_real_activations(folders, capsys):
+    real_activations.main(["--swiglu", folders[0], "--geglu", folders[1]])
+    out = capsys.readouterr().out
+    assert re.findall(r"(\d) layers of \[\d+, 2 x 72\]", out) == ["3", "2"]
+    worst = [float(db) for db in re.findall(r"\( ?([\d.]+)\)", out)]
+    assert len(worst) == 14
+    assert min(worst[:6]) > 25  # INT8 and E4M3
+    assert min(worst) > 12
+
+
+@torch.no_grad()
+def test_int8_feed_forward_follows_the_original():
+    model, tokens = tiny_llama(), torch.randint(512, (1, 200))
+    converted = copy.deepcopy(model)
+    w8a8.convert(converted, tokens)
+    x = torch.randn(2, 20, 32)
+    for original, layer in zip(model.model.layers, converted.model.layers, strict=True):
+        assert layer.mlp.down.weight.dtype == torch.int8
+        assert 30 < measure.snr_db(original.mlp(x), layer.mlp(x)) < 60
+
+
+def test_w8a8(folders, capsys):
+    w8a8.main(["--model", folders[0]])
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [line[1] for line in lines] == ["float32", "W8A8", "bfloat16", "W8A8"]
+    assert [float(line[2]) for line in lines] == pytest.approx([float(lines[0][2])] * 4, rel=0.005)
