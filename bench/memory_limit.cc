@@ -19,33 +19,29 @@ void put(Half* to, Half value) {
 #endif
 }
 
+// Two streams in and one out, a few cache lines at a time.
+void move_unit(const Half* from, Half* to, Traffic traffic) {
+  constexpr int64_t kSteps = kValuesMovedAtOnce / (2 * cpu::kCacheLine);
+  const Half* second = from + kSteps * 2 * traffic.reads;
+  for (int64_t step = 0; step < kSteps; ++step) {
+    Half mixed{};
+    for (int64_t i = 0; i < traffic.reads; ++i, from += 2, second += 2) {
+      mixed ^= from[0] ^ from[1] ^ second[0] ^ second[1];
+    }
+    for (int64_t i = 0; i < 4 * traffic.writes; ++i) put(to++, mixed);
+  }
+}
+
 struct NoScratch {};
 
 }  // namespace
 
-int64_t move_bytes(const uint8_t* from, uint8_t* to, int64_t lines, int32_t workers) {
-  constexpr int64_t kRow = 256;  // halves of a line: a row of 8192 values
-  const int64_t rows = 2 * lines / kRow;
+void move_bytes(const uint8_t* from, uint8_t* to, int64_t values, Traffic traffic, int32_t workers) {
   const gq_context context{workers, nullptr, nullptr, nullptr};
-  cpu::Kernels kernels{};
-  kernels.finish_streaming = [] { __sync_synchronize(); };
-  const int64_t share = 64;
-  cpu::Workers(context, lines * cpu::kCacheLine)
-      .run<NoScratch>(kernels, rows / share, [&](NoScratch&, int64_t unit) {
-        for (int64_t row = unit * share; row < (unit + 1) * share; ++row) {
-          const Half* gate = reinterpret_cast<const Half*>(from) + row * 4 * kRow;
-          const Half* up = gate + 2 * kRow;
-          Half* first = reinterpret_cast<Half*>(to) + row * kRow;
-          Half* second = first + rows * kRow;
-          for (int64_t i = 0; i < kRow; i += 2) {
-            put(first + i, gate[2 * i] ^ up[2 * i]);
-            put(first + i + 1, gate[2 * i + 1] ^ up[2 * i + 1]);
-            put(second + i, gate[2 * i + 2] ^ up[2 * i + 2]);
-            put(second + i + 1, gate[2 * i + 3] ^ up[2 * i + 3]);
-          }
-        }
-      });
-  return rows / share * share * kRow * 6 * int64_t{sizeof(Half)};
+  cpu::Workers(context, values).for_each<NoScratch>(values / kValuesMovedAtOnce, [&](NoScratch&, int64_t unit) {
+    move_unit(reinterpret_cast<const Half*>(from + unit * kValuesMovedAtOnce * traffic.reads),
+              reinterpret_cast<Half*>(to + unit * kValuesMovedAtOnce * traffic.writes), traffic);
+  });
 }
 
 }  // namespace gatequant::bench

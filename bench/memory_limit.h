@@ -1,12 +1,19 @@
-// The yardstick: an operator's loads and stores, with no arithmetic.
+// What the memory bus allows: a call's loads and stores, with no arithmetic.
 #pragma once
 
 #include <cstdint>
 
 namespace gatequant::bench {
 
-// Reads `lines` pairs of cache lines from each of two places, and writes `lines` lines to each of two:
-// the dual-axis operator's traffic. Both buffers are aligned to a line. Returns the bytes moved.
-int64_t move_bytes(const uint8_t* from, uint8_t* to, int64_t lines, int32_t workers);
+// Bytes read and written for each value.
+struct Traffic {
+  int64_t reads;
+  int64_t writes;
+};
+
+inline constexpr int64_t kValuesMovedAtOnce = 64 * int64_t{1024};
+
+// `values` is a multiple of kValuesMovedAtOnce, and both buffers start on a cache line.
+void move_bytes(const uint8_t* from, uint8_t* to, int64_t values, Traffic traffic, int32_t workers);
 
 }  // namespace gatequant::bench

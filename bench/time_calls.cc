@@ -182,12 +182,16 @@ class Timer {
   }
 
   void limit() {
-    const gq_tensor x = values(2 * cols_);
-    uint8_t* out = arena_.take(2 * rows_ * cols_);
+    const Traffic traffic{case_.number("reads"), case_.number("writes")};
+    const int64_t count = round_up(rows_ * cols_, kValuesMovedAtOnce);
+    uint8_t* from = arena_.take(count * traffic.reads);
+    uint8_t* to = arena_.take(count * traffic.writes);
+    std::fill_n(from, count * traffic.reads, 1);
     const auto move = [&] {
-      return move_bytes(static_cast<uint8_t*>(x.data), out, rows_ * cols_ / 64, context_.max_workers);
+      move_bytes(from, to, count, traffic, context_.max_workers);
+      return GQ_OK;
     };
-    report([&] { return move() >= 0 ? GQ_OK : GQ_BAD_VALUE; }, move());
+    report(move, arena_.bytes());
   }
 
   void gate_gelu() {
