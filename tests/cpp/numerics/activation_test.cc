@@ -75,8 +75,9 @@ class Recipe : public testing::TestWithParam<Setting> {
   void measure(float gate) {
     if (!std::isfinite(gate)) return;
     const Exact want = exact(glu_, gate);
-    const auto tangent =
-        with_activation(glu_.activation, [&](auto kind) { return scalar::tangent<kind()>(glu_, gate); });
+    const auto tangent = with_activation(glu_.activation, [&](auto kind) {
+      return scalar::tangent_on<kind()>(scalar::curve_at<kind()>(glu_, gate));
+    });
     value_.add(relative_error(activate(gate), want, gate), gate);
     backward_value_.add(relative_error(tangent.value, want, gate), gate);
     // The slope crosses zero by cancellation, so its bound is absolute.

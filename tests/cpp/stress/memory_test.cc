@@ -71,7 +71,7 @@ void starve_the_pool_and_exit() {
   std::_Exit(call.run() == GQ_OK && threads() > 1 ? 0 : 1);
 }
 
-TEST(Memory, DISABLED_PoolRecovers) {
+TEST(Memory, PoolRecovers) {
   if (gq_default_workers() == 1 || std::string_view(gq_cpu_isa()) == "reference") GTEST_SKIP();
   testing::GTEST_FLAG(death_test_style) = "threadsafe";
   EXPECT_EXIT(starve_the_pool_and_exit(), testing::ExitedWithCode(0), "");
@@ -79,7 +79,7 @@ TEST(Memory, DISABLED_PoolRecovers) {
 
 // Objects that were made before a thread's first call are destroyed after the library's own, as are all
 // static objects of the main thread. AddressSanitizer sees whether such a call uses freed memory.
-TEST(Memory, DISABLED_CallFromAThreadsLastDestructor) {
+TEST(Memory, CallFromAThreadsLastDestructor) {
   struct CallsAtExit {
     Sample* call;
     Snapshot* result;
