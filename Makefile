@@ -6,12 +6,18 @@
 #   $(TESTING)  adds pytest, mypy and the tests' outside references.
 .DEFAULT_GOAL := demo
 .DELETE_ON_ERROR:
-.PHONY: demo test test-python lint lint-python install clean
+.PHONY: demo test test-python test-package lint lint-python install dist clean
+
+ifneq ($(words $(CURDIR)),1)
+$(error gatequant needs a checkout with no space in its path)
+endif
 
 PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
+# Without cached bytecode, each process that imports torch spends seconds compiling it.
+unexport PYTHONDONTWRITEBYTECODE
 
 TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.gatequant
@@ -28,16 +34,17 @@ need = @$(1) >/dev/null 2>&1 || { echo "gatequant needs $(2)." >&2; exit 1; }
 $(BIN)/uv:
 	$(call need,$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))',Python 3.11 or later: install it or set PYTHON)
 	$(call need,$(PYTHON) -c 'import ensurepip',Python's venv module: on Debian or Ubuntu install python3-venv)
+	$(call need,$(PYTHON) -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")',Python's headers: on Debian or Ubuntu install python3-dev)
 	$(call need,echo '#include <bit>' | $(CXX) -std=c++20 -fsyntax-only -x c++ -,a C++20 compiler such as g++ 12: install one or set CXX)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==0.14.0
 
 $(VENV)/.tools $(VENV)/.package $(VENV)/.test: $(VENV)/.%: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --group $*
+	@echo "Installing the '$*' group of pyproject.toml into $(VENV)."
+	@$(INSTALL) --group $*
 	@touch $@
 
 $(PACKAGE): $(TOOLS) $(VENV)/.package $(PACKAGE_SOURCES)
-	$(call need,test -f "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h",Python's headers: on Debian or Ubuntu install python3-dev)
 	@echo "Building gatequant; the first build takes a few minutes."
 	$(INSTALL) --no-build-isolation --reinstall-package gatequant --editable . \
 	  -C build-dir=build/python -C 'cmake.args=$(PACKAGE_CUDA)'
@@ -56,6 +63,14 @@ test: test-cpp test-install test-python
 
 test-python: $(PACKAGE) $(TESTING)
 	$(BIN)/python -m pytest --quiet
+
+# The wheel is built from the sdist, so a file that the sdist lacks fails here.
+dist: | $(BIN)/uv
+	rm -rf dist
+	$(BIN)/uv build --python $(BIN)/python
+
+test-package: dist $(PACKAGE) $(TESTING)
+	$(BIN)/python -m pytest --quiet tests/package
 
 lint: lint-cpp lint-python
 

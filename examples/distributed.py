@@ -43,9 +43,9 @@ def main() -> None:
 
         alone = gq.swiglu_mx_quant_with_dual_axis(x, None if ends_shards is None else ends, dst_type="e4m3")
         matches = [torch.equal(whole_bytes(a), b.view(torch.uint8)) for a, b in zip(result, alone, strict=True)]
-        verdict = "same bytes as" if all(matches) else "DIFFERS from"
+        assert all(matches), f"{name} differs from one process"
         if dist.get_rank() == 0:
-            print(f"{name}: {traffic.get_total_counts()} collectives, {verdict} one process")
+            print(f"{name}: {traffic.get_total_counts()} collectives, same bytes as one process")
 
     dist.barrier()
     dist.destroy_process_group()

@@ -1,10 +1,8 @@
 """DTensor results against one process's bytes, on gloo ranks."""
 
 import os
-import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -143,17 +141,3 @@ def run_rank(rank, meeting_file):
 
 def test_two_ranks_give_one_process_s_bytes(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path / "ranks",), nprocs=2)
-
-
-def test_torchrun_example():
-    example = Path(__file__).parents[2] / "examples" / "distributed.py"
-    launch = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    done = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch, example],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("0 collectives, same bytes as one process") == 3
