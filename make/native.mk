@@ -14,6 +14,8 @@ build_with_clang = clang=$$(cmake/find-clang.sh) && $(call build_preset,$(1),$(2
 # $(call run_tests,PRESET,OPTIONS)
 run_tests = ctest --test-dir build/$(1) -j $(JOBS) --output-on-failure --no-tests=error $(2)
 
+# The vector loops take most of this build's time, so it leaves out those that the machine cannot run.
+SANITIZE_OPTIONS = -DGATEQUANT_FUZZ=ON -DGATEQUANT_AVX512=$(shell grep -qs avx512bw /proc/cpuinfo && echo ON || echo OFF)
 FUZZER = build/sanitize/tests/cpp/gatequant_fuzz -max_len=256 -len_control=0 -timeout=60 -artifact_prefix=build/
 
 test-cpp test-install test-sanitize test-threads fuzzer test-large test-arm test-avx512: $(TOOLS)
@@ -26,9 +28,9 @@ test-install:
 	$(call build_preset,test,gatequant gatequant_aclnn)
 	tests/install/check.sh build/test
 
-# One build serves these tests and the fuzzer: the vector loops take most of its time.
+# One build serves these tests and the fuzzer.
 test-sanitize:
-	$(call build_with_clang,sanitize,all,-DGATEQUANT_FUZZ=ON)
+	$(call build_with_clang,sanitize,all,$(SANITIZE_OPTIONS))
 	$(call run_tests,sanitize)
 
 # ThreadSanitizer does not let a forked child start threads.
@@ -37,7 +39,7 @@ test-threads:
 	build/threads/tests/cpp/gatequant_context_test --gtest_brief=1 --gtest_filter='-Fork.*'
 
 fuzzer:
-	$(call build_with_clang,sanitize,gatequant_fuzz,-DGATEQUANT_FUZZ=ON)
+	$(call build_with_clang,sanitize,gatequant_fuzz,$(SANITIZE_OPTIONS))
 
 test-fuzz: fuzzer
 	$(FUZZER) -seed=1 -runs=10000 -verbosity=0

@@ -1,5 +1,6 @@
 #include "cpu/isa.h"
 
+#include <algorithm>
 #include <array>
 
 #include "cpu/drivers.h"
@@ -38,10 +39,12 @@ constinit const VectorBackend kBackend(kKernels);
 
 std::span<const Isa> supported_isas() {
 #ifdef __x86_64__
-  static const std::array<Isa, 4> all = {{{"avx512", "avx512-vbmi", &kBackend<kAvx512VbmiKernels>},
-                                          {"avx512", "avx512", &kBackend<kAvx512Kernels>},
-                                          {"avx2", "avx2", &kBackend<kAvx2Kernels>},
-                                          {"reference", "reference", &reference::backend()}}};
+  static const std::array all = {
+#ifndef GATEQUANT_NO_AVX512
+      Isa{"avx512", "avx512-vbmi", &kBackend<kAvx512VbmiKernels>},
+      Isa{"avx512", "avx512", &kBackend<kAvx512Kernels>},
+#endif
+      Isa{"avx2", "avx2", &kBackend<kAvx2Kernels>}, Isa{"reference", "reference", &reference::backend()}};
   const bool avx2 =
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
@@ -49,7 +52,7 @@ std::span<const Isa> supported_isas() {
   // Ice Lake, Zen 4 and later.
   const bool vbmi = avx512 && __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512vbmi") &&
                     __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("gfni");
-  return std::span(all).last(1 + size_t{avx2} + size_t{avx512} + size_t{vbmi});
+  return std::span(all).last(std::min(all.size(), 1 + size_t{avx2} + size_t{avx512} + size_t{vbmi}));
 #else
   static const std::array<Isa, 2> all = {
       {{"neon", "neon", &kBackend<kNeonKernels>}, {"reference", "reference", &reference::backend()}}};

@@ -24,7 +24,7 @@ check_library() {
 build() {
   cmake -S "$1" -B "$1/build" -DCMAKE_PREFIX_PATH="$scratch/prefix" \
     -DCMAKE_{C,CXX}_FLAGS="-Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror" \
-    -DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON --no-warn-unused-cli >/dev/null
+    -DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON >/dev/null
   cmake --build "$1/build" -j >/dev/null
 }
 

@@ -1,6 +1,7 @@
 // A libFuzzer target. It draws a valid call, may spoil it, and gives it to the C interface, which must
 // either refuse it and write nothing, or write what the reference does.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -27,7 +28,7 @@ class Input {
     const size_t count = std::min(sizeof(T), bytes_.size());
     std::copy_n(bytes_.begin(), count, value.begin());
     bytes_ = bytes_.subspan(count);
-    return bit_cast<T>(value);
+    return std::bit_cast<T>(value);
   }
   int32_t below(int32_t count) { return raw<uint8_t>() % count; }
   bool one_in(int32_t count) { return below(count) == count - 1; }
