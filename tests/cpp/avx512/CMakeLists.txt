@@ -16,3 +16,7 @@ foreach(kernels gatequant_Avx512 gatequant_Avx512Vbmi)
     "-D$<JOIN:$<TARGET_PROPERTY:${kernels},COMPILE_DEFINITIONS>,$<SEMICOLON>-D>"
     "-I$<JOIN:$<TARGET_PROPERTY:${kernels},INCLUDE_DIRECTORIES>,$<SEMICOLON>-I>")
 endforeach()
+
+# Never built: it gives clang-tidy the flags.
+add_library(gatequant_avx512_instructions OBJECT instructions.cc)
+target_compile_options(gatequant_avx512_instructions PRIVATE -mavx512bw)
