@@ -16,6 +16,7 @@ import torch
 import gatequant as gq
 
 Call = Callable[[], object]
+MODEL_WIDTH = 512
 
 
 def best_seconds(calls: dict[str, Call], repeats: int, rounds: int) -> dict[str, float]:
@@ -58,20 +59,24 @@ def step_seconds(steps: list[Call]) -> list[float]:
 
 
 def between_products(rows: int, cols: int, operator: Callable[[torch.Tensor], object], name: str) -> None:
-    """Alone, the input has just been rewritten by a copy, as it has by the first product in a model."""
-    tokens, hidden = torch.randn(rows, 1024).bfloat16(), torch.randn(rows, cols).bfloat16()
-    up, down = torch.randn(1024, 2 * cols).bfloat16() / 32, torch.randn(cols, 1024).bfloat16()
-    x = tokens @ up
-    first, second = partial(torch.mm, tokens, up, out=x), partial(torch.mm, hidden, down)
-    rewrite, ours = partial(x.copy_, x.clone()), partial(operator, x)
-    sequences: list[list[Call]] = [[first, ours, second], [first, second], [rewrite, ours]]
-    samples = [[step_seconds(steps) for steps in sequences] for _ in range(40)]
+    """The products are float32, since bfloat16 ones are emulated on most CPUs, and a cast follows the first.
+
+    Alone, the operator follows the same cast, and a read of the weights that leaves the caches as cold.
+    """
+    tokens, hidden = torch.randn(rows, MODEL_WIDTH), torch.randn(rows, cols)
+    up, down = torch.randn(MODEL_WIDTH, 2 * cols) / MODEL_WIDTH**0.5, torch.randn(cols, MODEL_WIDTH)
+    wide = tokens @ up
+    x, y = wide.bfloat16(), hidden @ down
+    first, second = partial(torch.mm, tokens, up, out=wide), partial(torch.mm, hidden, down, out=y)
+    cast, ours = partial(x.copy_, wide), partial(operator, x)
+    sequences: list[list[Call]] = [[first, cast, ours, second], [first, cast, second], [down.sum, up.sum, cast, ours]]
+    samples = [[step_seconds(steps) for steps in sequences] for _ in range(max(15, 8192 // rows))]
     model, products, alone = (
         [statistics.median(step) for step in zip(*runs, strict=True)] for runs in zip(*samples, strict=True)
     )
     print(
-        f"  {name:10} {rows:5} x {cols}: {model[1] * 1e6:6.0f} us, {model[1] / alone[1]:.2f}x its time alone; "
-        f"products {(model[0] + model[2]) / sum(products):.2f}x their time alone"
+        f"  {name:10} {rows:5} x {cols}: {model[2] * 1e6:6.0f} us, {model[2] / alone[3]:.2f}x its time alone; "
+        f"products {(model[0] + model[3]) / (products[0] + products[2]):.2f}x their time alone"
     )
 
 
@@ -89,8 +94,8 @@ def fresh_outputs() -> None:
 def main() -> None:
     print(f"{gq.cpu_isa()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     tiny_input()
-    print("Between two bfloat16 matrix products")
-    for rows, cols in ((64, 2048), (512, 2048), (2048, 4096)):
+    print("Between two matrix products")
+    for rows, cols in ((64, 2048), (512, 2048), (2048, 2048)):
         between_products(rows, cols, partial(gq.swiglu_mx_quant_with_dual_axis, dst_type="e4m3"), "dual-axis")
         between_products(rows, cols, partial(gq.gate_gelu_quant, scale=torch.ones(cols)), "GeGLU")
     fresh_outputs()

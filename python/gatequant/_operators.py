@@ -215,17 +215,14 @@ def _run_mx(
         arrays = _arrays_of(out, axes)
         run(operator, arguments, arrays)
 
-    *leading, width = matrix.shape
-    shape = (math.prod(leading), width // inputs_per_value)
+    sizes = matrix.shape  # slicing a torch.Size is slow enough to show in a small call
+    shape = (sizes[0] if len(sizes) == 2 else math.prod(sizes[:-1]), sizes[-1] // inputs_per_value)
+    rest = iter(arrays)
     row = col = None
     if axes != "col":
-        row = MxTensor(arrays[0], arrays[1], shape, name, "row", layout, ends)
-        arrays = arrays[2:]
+        row = MxTensor(next(rest), next(rest), shape, name, "row", layout, ends)
     if axes != "row":
+        col = MxTensor(next(rest), next(rest), shape, name, "col", layout, ends)
         if layout == "gemm" and ends is not None:
-            col = MxTensor(arrays[0], arrays[1], shape, name, "col", layout, arrays[2], ends)
-            arrays = arrays[3:]
-        else:
-            col = MxTensor(arrays[0], arrays[1], shape, name, "col", layout, ends)
-            arrays = arrays[2:]
-    return MxPair(row, col, arrays[0] if arrays else None)
+            col.group_ends, col.unpadded_ends = next(rest), ends
+    return MxPair(row, col, next(rest, None))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from gatequant import _fake, _native
 
@@ -32,7 +32,9 @@ def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Tensor] | None)
         import gatequant.distributed  # noqa: F401  (registers the DTensor rules; slow to import)
     try:
         if out is None:
-            return OPERATORS[operator](*arguments)
+            op = OPERATORS[operator]
+            # Dynamo must see the operator; eager code skips its wrapper, which is 5% of a small call.
+            return op(*arguments) if is_dynamo_compiling() else op._op(*arguments)
         OPERATORS_INTO[operator](out, *arguments)
     except RuntimeError as error:
         if is_compiling():
