@@ -87,11 +87,16 @@ T scalar_from(const char* name, nb::handle object, const char* wanted) {
   return value;
 }
 
+bool flag_from(const char* name, nb::handle object) {
+  if (PyNumber_Check(object.ptr()) == 0) wrong_type(name, object, "True or False");
+  return static_cast<bool>(nb::bool_(object));
+}
+
 Value value_from(const Parameter& parameter, nb::handle object) {
   if (parameter.takes_none() && object.is_none()) return {};
   switch (parameter.kind) {
     case Kind::kArray: return array_from(parameter.name, object);
-    case Kind::kFlag: return static_cast<bool>(nb::bool_(object));
+    case Kind::kFlag: return flag_from(parameter.name, object);
     case Kind::kReal: return scalar_from<double>(parameter.name, object, "a number");
     case Kind::kText: return scalar_from<std::string_view>(parameter.name, object, "a string");
     default: return scalar_from<int64_t>(parameter.name, object, "a 64-bit integer");

@@ -39,7 +39,7 @@ def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Any] | None) ->
 
 def ends_like(ends: Any, matrix: Any) -> Any:
     """Group ends given as a list become an array of the matrix's kind."""
-    if not isinstance(ends, (list, tuple)):
+    if not isinstance(ends, (list, tuple, range)):
         return ends
     if not WHY_NO_TORCH and isinstance(matrix, _torch.Tensor):
         return _torch.ends_from_list(ends, matrix)
@@ -54,5 +54,5 @@ def dtype_name(dtype: object) -> str:
 
 
 def format_name(fmt: object) -> str:
-    name = dtype_name(fmt)
+    name = fmt if isinstance(fmt, str) else dtype_name(fmt)
     return _FORMAT_OF_DTYPE.get(name, name)

@@ -91,6 +91,13 @@ def test_leading_dimensions_are_rows(name, host):
 
 
 @each_host
+@pytest.mark.parametrize("ends", [[2, 4], (2, 4), range(2, 5, 2)], ids=str)
+def test_group_ends_may_be_a_sequence(host, ends):
+    x = randn(4, 8)
+    assert_same(gq.mx_quant(host(x), group_ends=ends), gq.mx_quant(x, group_ends=torch.tensor([2, 4])))
+
+
+@each_host
 def test_row_weight_may_have_the_leading_dimensions(host):
     x, weight = randn(2, 3, 8), randn(2, 3, dtype=torch.float32)
     assert_same(gq.glu_quant(host(x), row_weight=host(weight)), gq.glu_quant(x, row_weight=weight.flatten()))
@@ -185,3 +192,19 @@ import gatequant, numpy
 print(gatequant.mx_quant(numpy.full((1, 2), 1.5, "f"), group_ends=[1]).col.dequantize().tolist())
 """
     assert run_python(code) == "[[1.5, 1.5]]"
+
+
+def test_an_old_torch_leaves_numpy_working_and_says_why_tensors_do_not():
+    code = """
+import torch
+torch.__version__ = type(torch.__version__)("2.9.1")
+import gatequant
+print(gatequant.glu_quant(torch.ones(1, 2).numpy()).data)
+try:
+    gatequant.glu_quant(torch.ones(1, 2))
+except TypeError as error:
+    print(error)
+"""
+    codes, message = run_python(code).splitlines()
+    assert codes == "[[127]]"
+    assert "needs torch 2.11 or later, not 2.9.1" in message

@@ -53,6 +53,7 @@ BAD_TYPES = [
     (DUAL, dict(x=X.double().t()), "x has dtype float64, but must be"),
     (DUAL, dict(x=X, group_index=ONES), "group_index has dtype float32, but must be int64 or int32"),
     (DUAL, dict(x=X, scale_alg="0"), "scale_alg"),
+    (DUAL, dict(x=X, activate_left="no"), "activate_left"),
     (GELU, dict(x=X, scale=ONES.double()), "scale has dtype float64, but must be float32"),
     (GELU, dict(x=X.short(), scale=ONES.double()), "x has dtype int16"),
     (GELU, dict(x=X, scale=2.0), "scale"),
