@@ -96,3 +96,11 @@ def test_fp4_ties():
 
 def test_float32_is_rounded_once():
     assert gq.mx_quant(torch.tensor([[1.0625001, 448]])).row.dequantize().tolist() == [[1.125, 448]]
+
+
+def test_a_large_run_repeats():
+    x, ends = wide(2048, 2048), torch.tensor([44, 44, 1000, 2048])
+    first = gq.glu_mx_quant(x, layout="gemm", group_ends=ends)
+    again = gq.glu_mx_quant(x, layout="gemm", group_ends=ends)
+    for _ in range(10):
+        assert_same(gq.glu_mx_quant(x, layout="gemm", group_ends=ends, out=poison(again)), first)

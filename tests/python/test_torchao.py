@@ -12,6 +12,7 @@ from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor, to_mx
 from torchao.prototype.mx_formats.utils import to_blocked
 
+import exact
 import gatequant as gq
 from helpers import LAYOUTS, SCALE_RULES, assert_same, every_value, randn, raw, to_numpy, wide
 
@@ -38,14 +39,29 @@ def test_to_mx(element, rule, dtype):
     assert_same(gq.mx_quant(v, fmt=element, scale_rule=rule, layout="gemm").col.data.t(), data)
 
 
+@pytest.mark.parametrize("element", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize(("scale_alg", "mode"), [(0, ScaleCalculationMode.FLOOR), (1, ScaleCalculationMode.RCEIL)])
+def test_dual_axis_is_to_mx_of_swiglu(element, scale_alg, mode):
+    x = randn(128, 2 * 320)
+    low, high = ((exact.glu(x) * (1 + error)).bfloat16() for error in (-(2.0**-16), 2.0**-16))
+    x[:, 320:][low != high] = 0  # the few values that the activation's error could round either way
+    v = exact.glu(x).bfloat16()
+    y1, scale1, y2, scale2 = gq.swiglu_mx_quant_with_dual_axis(x, dst_type=element, scale_alg=scale_alg)
+    assert_same((scale1.flatten(1), y1), to_mx(v, element, 32, mode))
+    assert_same((scale2.transpose(0, 1).flatten(1), y2.t()), to_mx(v.t().contiguous(), element, 32, mode))
+
+
 @each_element_type
 @pytest.mark.parametrize("rule", SCALE_RULES)
-def test_scale_of_every_normal_bfloat16(element, rule):
+def test_every_finite_bfloat16_as_amax(element, rule):
     amax = every_value(torch.bfloat16)
-    amax = amax[(amax.abs() >= 2.0**-126) & (amax.abs() < 2.0**127)]
-    v = torch.nn.functional.pad(amax[:, None], (0, 31))
-    scales, _ = to_mx(v, element, 32, ScaleCalculationMode(rule))
-    assert_same(gq.mx_quant(v, fmt=element, scale_rule=rule, axes="row").row.scales, scales)
+    amax = amax[amax.isfinite(), None]
+    v = torch.nn.functional.pad(torch.cat([amax, amax / -3], 1), (0, 30))
+    scales, data = to_mx(v, element, 32, ScaleCalculationMode(rule))
+    row = gq.mx_quant(v, fmt=element, scale_rule=rule, axes="row").row
+    assert_same(row.scales, scales)
+    divided = as_bytes(scales).flatten() > 0  # under byte 0, torchao does not divide by 2^-127
+    assert_same(as_bytes(row.data)[divided], as_bytes(data)[divided])
 
 
 @pytest.mark.parametrize("shape", [(1, 32), (128, 128), (200, 96), (131, 2880), (300, 70)], ids=str)
