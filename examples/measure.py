@@ -14,6 +14,7 @@ logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # importing to
 
 
 def sample_text(name: str) -> str:
+    """A language model wrote these texts for the examples."""
     return (Path(__file__).parent / "text" / f"{name}.txt").read_text(encoding="utf-8")
 
 

@@ -8,14 +8,13 @@ import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from measure import describe_machine, gigabytes, median_seconds, sample_text, snr_db
+from pretrained import load_pretrained
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer
-from transformers.utils import logging
+from transformers import AutoModel
 
 import gatequant as gq
 
@@ -43,11 +42,6 @@ def capture(model: nn.Module, token_ids: Tensor) -> Tensor:
     for hook in hooks:
         hook.remove()
     return torch.stack(layers)
-
-
-def load(name: str) -> tuple[nn.Module, Any]:
-    model = AutoModel.from_pretrained(name, dtype=torch.float32)
-    return model.get_encoder() if model.config.is_encoder_decoder else model, AutoTokenizer.from_pretrained(name)
 
 
 def speed(call: Callable[[], object], moved: list[Tensor]) -> str:
@@ -97,15 +91,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--geglu", default="google/flan-t5-small", help="name or folder (default: %(default)s)")
     parser.add_argument("--swiglu", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     args = parser.parse_args(argv)
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
 
     print(describe_machine())
     print("Signal-to-noise ratios are the median layer's, with the worst layer's in brackets.")
     for name, show in ((args.geglu, show_geglu), (args.swiglu, show_swiglu)):
-        model, tokenizer = load(name)
+        model, tokenizer = load_pretrained(AutoModel, name)
         text = tokenizer(sample_text("evaluation"), return_tensors="pt", truncation=True, max_length=500)
-        captured = capture(model, text.input_ids)
+        captured = capture(model.get_encoder() if model.config.is_encoder_decoder else model, text.input_ids)
         layers, tokens, width = captured.shape
         print(f"\n{name}: {layers} layers of [{tokens}, 2 x {width // 2}]")
         show(captured)

@@ -98,7 +98,7 @@ def plot(runs: list[dict[str, dict[int, float]]], path: Path) -> None:
             gaps = [100 * (loss / run["bfloat16"][step] - 1) for step, loss in losses.items()]
             right.plot(list(losses), gaps, line, color=color, lw=1.2)
     left.set(xlabel="step", ylabel="nats per byte", title="Held-out loss, one line a seed")
-    right.set(xlabel="step", ylabel="%", title="Above bfloat16 with the same seed (grey: within 1%)")
+    right.set(xlabel="step", ylabel="%", title="Gap to bfloat16 (grey: within 1%)")
     left.legend()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)

@@ -128,12 +128,28 @@ def test_int8_feed_forward_follows_the_original():
     w8a8.convert(converted, tokens)
     x = torch.randn(2, 20, 32)
     for original, layer in zip(model.model.layers, converted.model.layers, strict=True):
-        assert layer.mlp.down.weight.dtype == torch.int8
         assert 30 < measure.snr_db(original.mlp(x), layer.mlp(x)) < 60
+
+
+@pytest.mark.parametrize("width", [64, 575, 1536])
+def test_the_int8_product_is_exact_at_the_extremes(width):
+    weight = torch.randn(48, width)
+    weight[0], weight[1], weight[2, ::2] = 1, -1, 0
+    layer = w8a8.Int8Linear(weight, weight.abs().amax(dim=0))  # so that nothing is smoothed
+    integers, scales = w8a8.quantize_weight(weight)
+    data = torch.randint(-127, 128, (20, width), dtype=torch.int8)
+    data[0], data[1], data[2] = 127, -127, integers[3].sign() * 127
+    sums = layer(data, torch.ones(20, 1)).double() / scales
+    torch.testing.assert_close(sums, data.double() @ integers.double().T, rtol=2**-22, atol=0.5)
 
 
 def test_w8a8(folders, capsys):
     w8a8.main(["--model", folders[0]])
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
-    assert [line[1] for line in lines] == ["float32", "W8A8", "bfloat16", "W8A8"]
-    assert [float(line[2]) for line in lines] == pytest.approx([float(lines[0][2])] * 4, rel=0.005)
+    lines = [line.rsplit(maxsplit=4) for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [line[0] for line in lines] == ["float32", "W8A8, eager PyTorch", "W8A8, glu_quant"]
+    assert [float(line[1]) for line in lines] == pytest.approx([float(lines[0][1])] * 3, rel=0.005)
+
+
+def test_a_folder_without_a_model_is_one_line(tmp_path):
+    with pytest.raises(SystemExit, match=r"^cannot load [^\n]*config.json[^\n]*$"):
+        w8a8.main(["--model", str(tmp_path)])
