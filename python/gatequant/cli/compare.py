@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import gatequant as gq
-from gatequant.cli.console import counted
+from gatequant.cli.console import counted, progress
 from gatequant.cli.differences import EQUAL, ONE_STEP, differing_bytes, explain_int8, explain_side
 from gatequant.cli.files import Array, TensorFile, dtype_code
 from gatequant.cli.operators import FORMAT_OF_DTYPE, GEGLU, SWIGLU, Operator, Options, add_operator_parsers, flag
@@ -66,13 +66,18 @@ def suggest(operator: Operator, inputs: Mapping[str, Array], options: Options, t
             return None
         return sum(differing_bytes(ours[name], array) for name, array in theirs.items())
 
-    present = distance({}) or 0
-    for option in operator.options:
-        for value in option.alternatives:
-            remaining = None if value == options[option.name] else distance({option.name: value})
-            if remaining is not None and 10 * remaining < present:
-                outcome = f"differs in only {counted(remaining, 'byte')}" if remaining else "equals ours"
-                print(f"With {option.spelled(value)}, the dump {outcome}.")
+    changes = [
+        (option, value) for option in operator.options for value in option.alternatives if value != options[option.name]
+    ]
+    present, distances = distance({}) or 0, []
+    with progress("trying other options", len(changes), "option") as bar:
+        for option, value in changes:
+            distances.append(distance({option.name: value}))
+            bar.update()
+    for (option, value), remaining in zip(changes, distances, strict=True):
+        if remaining is not None and 10 * remaining < present:
+            outcome = f"differs in only {counted(remaining, 'byte')}" if remaining else "equals ours"
+            print(f"With {option.spelled(value)}, the dump {outcome}.")
 
 
 def main(args: argparse.Namespace) -> int:

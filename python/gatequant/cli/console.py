@@ -14,7 +14,9 @@ class CommandError(Exception):
 
 def progress(label: str, total: int, unit: str = "B") -> "tqdm[NoReturn]":
     """A bar on standard error that appears only on a terminal, and only for long work."""
-    return tqdm(desc=label, total=total, unit=unit, unit_scale=True, delay=QUIET_SECONDS, leave=False, disable=None)
+    return tqdm(
+        desc=label, total=total, unit=unit, unit_scale=unit == "B", delay=QUIET_SECONDS, leave=False, disable=None
+    )
 
 
 def counted(count: int, noun: str) -> str:

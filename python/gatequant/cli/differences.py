@@ -9,7 +9,7 @@ import numpy as np
 
 import gatequant as gq
 from gatequant.cli import codes
-from gatequant.cli.console import counted, print_table
+from gatequant.cli.console import counted, print_table, progress
 from gatequant.cli.files import Array
 
 BLOCK = 32
@@ -134,11 +134,13 @@ def explain_side(ours: gq.MxTensor[Array], dump: Mapping[str, Array], gate: Arra
         print(f"{title}: equal ({counted(ours.shape[0] * ours.shape[1], 'element')})")
         return EQUAL
 
-    found = SideDifferences(ours, replace(ours, data=data, scales=scales))
-    used = found.blocks_with(np.ones(ours.shape, bool))
-    differing, worse, rescaled = (
-        int(found.blocks_with(mask).sum()) for mask in (found.differs, found.worse, found.other_scale)
-    )
+    with progress(f"comparing {title}", 5, "step") as bar:
+        found, blocks = SideDifferences(ours, replace(ours, data=data, scales=scales)), []
+        for mask in (np.ones(ours.shape, bool), found.differs, found.worse, found.other_scale):
+            bar.update()
+            blocks.append(found.blocks_with(mask))
+    used = blocks[0]
+    differing, worse, rescaled = (int(mask.sum()) for mask in blocks[1:])
     print(f"{title}: {differing:,} of {counted(int(used.sum()), 'block')} differ")
     if differing:
         print(

@@ -237,6 +237,9 @@ def test_progress_shows_on_a_terminal(command, monkeypatch):
     shown = command.attempt("run swiglu in out")[2]
     assert "reading x" in shown
     assert "writing" in shown
+    shown = command.attempt("compare swiglu in out --scale-alg 1")[2]
+    assert "comparing y2" in shown
+    assert "trying other options" in shown
 
 
 def test_info(command):
