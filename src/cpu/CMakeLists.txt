@@ -19,7 +19,10 @@ function(gatequant_add_kernels name highway_target)
   target_compile_definitions(gatequant_${name} PRIVATE
     GATEQUANT_KERNELS=k${name}Kernels HWY_COMPILE_ONLY_STATIC HWY_BASELINE_TARGETS=${highway_target}
     HWY_WANT_AVX3_DL HWY_IS_DEBUG_BUILD=0)
-  
+  # Or GCC, short of registers, builds integer constants anew inside the loops in place of loading them.
+  if(highway_target STREQUAL HWY_AVX2 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    target_compile_options(gatequant_${name} PRIVATE -mtune-ctrl=^inter_unit_moves_to_vec)
+  endif()
   target_sources(gatequant_core PRIVATE $<TARGET_OBJECTS:gatequant_${name}>)
 endfunction()
 

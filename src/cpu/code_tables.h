@@ -1,6 +1,6 @@
 // Tables that turn MX encoding into byte arithmetic.
 //
-// A power-of-two scale changes only a value's exponent, so the mantissa is looked at once for both axes.
+// A power-of-two scale changes only a value's exponent, so the mantissa's part can be looked up.
 // With b mantissa bits in the format, every rounding boundary, in subnormal binades too, lies on one of
 // 2^(b+1) marks in a binade, and a tie on a mark always goes the same way. A value's *slot* is the last
 // mark that it counts as past: -1 if it is exactly on the first and ties there go down.

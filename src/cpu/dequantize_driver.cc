@@ -4,55 +4,83 @@
 namespace gatequant::cpu {
 namespace {
 
-constexpr int64_t kMaxWidth = 2048;
-constexpr int64_t kCodePitch = kMaxWidth + kCacheLine;
+constexpr int64_t kCodePitch = kMaxRun + kCacheLine;
 
 struct Scratch {
-  alignas(kCacheLine) uint8_t scales[std::max<int64_t>(kSlab / kBlock, kSlabBlocks) * kMaxWidth];
+  alignas(kCacheLine) uint16_t float16[kMaxRun];
+  alignas(kCacheLine) float scales[kMaxRun];
+  alignas(kCacheLine) uint8_t scale_bytes[kSlabBlocks * kMaxRun];
   alignas(kCacheLine) uint8_t codes[kSlab * kCodePitch];
 };
 
-void dequantize_tile(const Kernels& kernels, const DequantizePlan& plan, Scratch& scratch,
-                     const GroupTile& tile, bool stream) {
-  const MxGeometry& g = plan.geometry;
-  const bool by_row = plan.axis == Axes::kRow;
-  const OutLines scales{scratch.scales, by_row ? kMaxWidth / kBlock : kMaxWidth};
-  (by_row ? read_row_scales : read_col_scales)(g, tile, scales, plan.side.scales);
+class TileDecoder {
+ public:
+  TileDecoder(const Kernels& kernels, const DequantizePlan& plan)
+      : kernels_(kernels),
+        plan_(plan),
+        g_(plan.geometry),
+        packed_(values_per_byte(g_.format)),
+        column_major_(plan.axis == Axes::kCol && g_.layout == Layout::kGemm),
+        stream_(exceeds_cache(g_.rows * g_.cols * (byte_size(plan.dtype) + 1))),
+        widen_{kernels.widen_loop(g_.format, column_major_ ? Packing::kLowNibbles : Packing::kPairs),
+               kernels.widen_loop(g_.format, column_major_ ? Packing::kHighNibbles : Packing::kPairs)},
+        decode_(kernels.decode_loop(plan.dtype, plan.axis)) {}
 
-  const int64_t packed = values_per_byte(g.format);
-  const CodePlace place = code_place(g, plan.axis, tile.span, tile.row, tile.col);
-  const InLines stored{plan.side.data.line(place.line) + place.index / packed, plan.side.data.pitch};
-  const OutLines turned{scratch.codes, kCodePitch};
-  const bool column_major = !by_row && g.layout == Layout::kGemm;
-  if (column_major) kernels.transpose(stored, tile.cols, ceil_div(tile.rows, packed), turned, false);
+  bool is_column_major() const { return column_major_; }
 
-  const DecodeLoop loop = kernels.decode_loop(plan.dtype, plan.axis);
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    const Packing down = row % 2 == 0 ? Packing::kLowNibbles : Packing::kHighNibbles;
-    const Packing fp4 = column_major ? down : Packing::kPairs;
-    loop({.format = g.format,
-          .packing = packed == 1 ? Packing::kBytes : fp4,
-          .codes = column_major ? turned.line(row / packed) : stored.line(row),
-          .scales = scales.line(by_row ? row : row / kBlock),
-          .count = tile.cols,
-          .out = plan.out.line(tile.row + row) + tile.col * byte_size(plan.dtype),
-          .stream = stream});
+  void decode(Scratch& scratch, const GroupTile& tile) const {
+    const bool by_row = plan_.axis == Axes::kRow;
+    const OutLines scales{scratch.scale_bytes, by_row ? kMaxRun / kBlock : kMaxRun};
+    (by_row ? read_row_scales : read_col_scales)(g_, tile, scales, plan_.side.scales);
+
+    const CodePlace place = code_place(g_, plan_.axis, tile.span, tile.row, tile.col);
+    const InLines stored{plan_.side.data.line(place.line) + place.index / packed_, plan_.side.data.pitch};
+    const OutLines turned{scratch.codes, kCodePitch};
+    if (column_major_) kernels_.transpose(stored, tile.cols, ceil_div(tile.rows, packed_), turned, false);
+
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      if (by_row) {
+        kernels_.widen_scales(scales.line(row), ceil_div(tile.cols, kBlock), scratch.scales);
+      } else if (row % kBlock == 0) {
+        kernels_.widen_scales(scales.line(row / kBlock), tile.cols, scratch.scales);
+      }
+      widen_[row % 2](column_major_ ? turned.line(row / packed_) : stored.line(row), tile.cols,
+                      scratch.float16);
+      const InLines later{stored.line(std::min(row + 2, tile.rows - 1)), 0};
+      decode_({.float16 = scratch.float16,
+               .unit = g_.format == Format::kE4M3 ? 256.0F : 1.0F,
+               .scales = scratch.scales,
+               .count = tile.cols,
+               .prefetch = column_major_ ? Prefetch{} : Prefetch{later, kStepValues / packed_},
+               .out = plan_.out.line(tile.row + row) + tile.col * byte_size(plan_.dtype),
+               .stream = stream_});
+    }
   }
-}
+
+ private:
+  const Kernels& kernels_;
+  const DequantizePlan& plan_;
+  const MxGeometry& g_;
+  int64_t packed_;
+  bool column_major_;
+  bool stream_;
+  WidenLoop widen_[2];  // for even and odd rows
+  DecodeLoop decode_;
+};
 
 }  // namespace
 
 void drive(const Kernels& kernels, const DequantizePlan& plan, const gq_context& context) {
   const MxGeometry& g = plan.geometry;
+  const TileDecoder decoder(kernels, plan);
   Workers workers(context, g.rows * g.cols);
-  const GroupTiles tiles(g, kMaxWidth, workers);
-  const int64_t row_bytes = g.cols * byte_size(plan.dtype);
+  const GroupTiles tiles(g, g.cols, kMaxRun, decoder.is_column_major() ? Walk::kDown : Walk::kAcross,
+                         workers);
   GapFiller gaps;
-  gaps.add(gap_in(plan.out, tiles.last_group().end, g.rows, 0, row_bytes));
-  const bool stream = exceeds_cache(g.rows * (row_bytes + g.cols)) && is_line_aligned(plan.out);
+  gaps.add(gap_in(plan.out, tiles.last_group().end, g.rows, 0, g.cols * byte_size(plan.dtype)));
   workers.for_each<Scratch>(tiles.count() + gaps.units(), [&](Scratch& scratch, int64_t unit) {
     if (unit >= tiles.count()) return gaps.fill(unit - tiles.count());
-    dequantize_tile(kernels, plan, scratch, tiles.tile(unit), stream);
+    decoder.decode(scratch, tiles.tile(unit));
   });
 }
 

@@ -11,8 +11,10 @@ namespace gatequant::cpu {
 inline constexpr int64_t kCacheLine = 64;
 // Loops that read a call's tensors need this many columns. Shorter runs are staged.
 inline constexpr int64_t kMinRun = 64;
-// Scratch rows are padded to the widest vector, and strips to eight blocks.
-inline constexpr int64_t kVectorBytes = 64;
+// The most columns that a loop is given at a time.
+inline constexpr int64_t kMaxRun = 2048;
+// The later loops take this many values a step. Scratch rows are padded to it, and strips to eight blocks.
+inline constexpr int64_t kStepValues = 64;
 inline constexpr int64_t kStripMultiple = 8 * int64_t{kBlock};
 
 // Where a run of one input starts, and where the run to be read some time after it does. The loops prefetch
@@ -26,7 +28,7 @@ struct Stream {
 // the only one.
 struct Prefetch {
   InLines rows;
-  int64_t bytes;  // for each kVectorBytes values encoded
+  int64_t bytes;  // for each kStepValues values encoded
 };
 
 // A run of columns of one row. A call with no activation has its values in `gate`.
@@ -37,16 +39,19 @@ struct Operands {
   float weight;
 };
 
-enum class Result : uint8_t { kInput, kGlu, kGateGradient, kUpGradient };
-
 struct KeyRow {
   uint16_t* keys;
   // For float32, whose subnormals lose too much as keys: keys of the magnitudes times 2^149.
   uint16_t* lifted;
-  float* weight_terms;  // kUpGradient only; may be null
 };
 
-using KeysLoop = void (*)(const Glu&, const Operands&, int64_t count, const KeyRow&);
+struct KeyRows {
+  KeyRow values;  // of a backward call, the gate's gradient
+  KeyRow up_gradient;
+  float* weight_terms;  // may be null
+};
+
+using KeysLoop = void (*)(const Glu&, const Operands&, int64_t count, const KeyRows&);
 // Writes values, rounded to their dtype, times `factors` (which may be null).
 using ValuesLoop = void (*)(const Glu&, const Operands&, int64_t count, const float* factors, float* values);
 
@@ -72,7 +77,7 @@ struct EncodeJob {
   int64_t width;           // the pitch of the three scratch arrays, in values
   const uint16_t* keys;    // read by the row side
   const uint16_t* lifted;  // null unless float32
-  uint8_t* parts;          // what the row side leaves for the column side; null if there is none
+  uint8_t* fields;         // what the row side leaves for the column side; null if there is none
   BlockScales scales;
   OutLines out;
   Prefetch prefetch;
@@ -80,25 +85,25 @@ struct EncodeJob {
   bool stream;
 };
 using EncodeLoop = void (*)(const EncodeJob&);
-inline constexpr int64_t kMaxPartBytes = 4;
+inline constexpr int64_t kFieldBytes = 2;
 
 // Indexed by Care.
 struct Encoders {
   EncodeLoop rows[3];
   EncodeLoop columns[3];
-  EncodeLoop parts_only;
-  int64_t part_bytes;
 };
 
-// Where a row's codes are in its bytes.
+// Where a row's codes are in its bytes. FP8's are always kBytes.
 enum class Packing : uint8_t { kBytes, kPairs, kLowNibbles, kHighNibbles };
+// Writes whole vectors.
+using WidenLoop = void (*)(const uint8_t* codes, int64_t count, uint16_t* float16);
 
 struct DecodeRow {
-  Format format;
-  Packing packing;
-  const uint8_t* codes;
-  const uint8_t* scales;  // one a column, or one a block
+  const uint16_t* float16;
+  float unit;           // what those must be multiplied by
+  const float* scales;  // one a column, or one a block
   int64_t count;
+  Prefetch prefetch;
   uint8_t* out;
   bool stream;
 };
@@ -114,10 +119,11 @@ struct ScaledRow {
 };
 
 struct Kernels {
-  KeysLoop (*keys_loop)(const Source&, Result);
+  KeysLoop (*keys_loop)(const Source&);
   ValuesLoop (*values_loop)(const Source&);
   GateGeluLoop (*gate_gelu_loop)(const GateGeluPlan&);
   Encoders (*encoders)(Format, Rounding);
+  WidenLoop (*widen_loop)(Format, Packing);
   DecodeLoop (*decode_loop)(Dtype, Axes);
 
   // Largest magnitudes, as keys shifted left by one, of `count` keys in rows of `width`: each row block's
@@ -125,6 +131,11 @@ struct Kernels {
   void (*measure)(const uint16_t* keys, int64_t count, int64_t width, uint16_t* row_amax, uint16_t* col_amax);
   // Writes whole vectors.
   Care (*scale_blocks)(Format, ScaleRule, const uint16_t* amax, int64_t count, const BlockScales&);
+
+  // What a row encoder does for the column side, and no more.
+  EncodeLoop split_keys;
+  // Reads and writes whole vectors.
+  void (*widen_scales)(const uint8_t* bytes, int64_t count, float* scales);
 
   // The largest magnitude_bits() of each kWideBlock values.
   void (*measure_wide_blocks)(const float* values, int64_t blocks, uint32_t* amax);

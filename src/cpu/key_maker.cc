@@ -7,23 +7,24 @@
 namespace gatequant::cpu {
 namespace {
 
-Result first_result(Stage stage) {
-  if (stage == Stage::kIdentity) return Result::kInput;
-  return stage == Stage::kGlu ? Result::kGlu : Result::kGateGradient;
+KeyRow gradient_row(KeyScratch& scratch, int side) {
+  return {scratch.gradients[side][0], scratch.gradients[side][1]};
 }
 
 }  // namespace
 
 KeyMaker::KeyMaker(const Kernels& kernels, const Source& source)
-    : kernels_(kernels),
-      source_(source),
-      loop_(kernels.keys_loop(source, first_result(source.stage))),
-      up_loop_(kernels.keys_loop(source, Result::kUpGradient)) {}
+    : kernels_(kernels), source_(source), loop_(kernels.keys_loop(source)), lead_cols_(source.cols) {
+  if (source.stage == Stage::kGluBackward && source.gate != GateSide::kInterleaved) {
+    // Twins too must start where a tile can.
+    lead_cols_ = std::min(round_up(source.pairs(), kSlab), source.cols);
+  }
+}
 
 void KeyMaker::make(KeyScratch& scratch, const KeyRun& run) const {
   if (source_.stage != Stage::kGluBackward) {
     loop_(source_.glu, scratch.reader.read(kernels_, source_, run.first, run.count, run.later),
-          std::max(run.count, kMinRun), {run.keys, run.lifted, nullptr});
+          std::max(run.count, kMinRun), {run.keys, {}, nullptr});
   } else if (source_.gate == GateSide::kInterleaved) {
     make_interleaved_gradients(scratch, run);
   } else {
@@ -32,9 +33,9 @@ void KeyMaker::make(KeyScratch& scratch, const KeyRun& run) const {
 }
 
 Prefetch KeyMaker::deferred(Position later, int64_t count) const {
-  if (source_.stage != Stage::kGluBackward) return deferred_input(source_, later, count);
-  if (source_.gate != GateSide::kInterleaved)
-    return deferred_input(source_, {later.row, later.col % source_.pairs()}, count);
+  if (source_.stage != Stage::kGluBackward || source_.gate != GateSide::kInterleaved) {
+    return deferred_input(source_, later, count);
+  }
   Prefetch half = deferred_input(source_, {later.row, later.col / 2}, count / 2);
   half.bytes /= 2;
   return half;
@@ -43,30 +44,45 @@ Prefetch KeyMaker::deferred(Position later, int64_t count) const {
 void KeyMaker::make_interleaved_gradients(KeyScratch& scratch, const KeyRun& run) const {
   const Position first{run.first.row, run.first.col / 2};
   const int64_t pairs = run.count / 2;
-  const Operands operands =
-      scratch.reader.read(kernels_, source_, first, pairs, {run.later.row, run.later.col / 2});
-  float* terms = run.weight_sums != nullptr ? scratch.weight_terms : nullptr;
-  auto& [gate, up] = scratch.gradients;
-  loop_(source_.glu, operands, std::max(pairs, kMinRun), {gate[0], gate[1], nullptr});
-  up_loop_(source_.glu, operands, std::max(pairs, kMinRun), {up[0], up[1], terms});
-  kernels_.zip_keys(gate[0], up[0], pairs, run.keys);
-  if (source_.dtype == Dtype::kFloat32) kernels_.zip_keys(gate[1], up[1], pairs, run.lifted);
-  add_weight_terms(terms, first.col, pairs, run.weight_sums);
+  const KeyRow gate = gradient_row(scratch, 0);
+  const KeyRow up = gradient_row(scratch, 1);
+  make_gradients(scratch, first, pairs, {run.later.row, run.later.col / 2}, gate, up);
+  kernels_.zip_keys(gate.keys, up.keys, pairs, run.keys.keys);
+  if (source_.dtype == Dtype::kFloat32) kernels_.zip_keys(gate.lifted, up.lifted, pairs, run.keys.lifted);
+  add_weight_terms(scratch.weight_terms, first.col, pairs, run.weight_sums);
 }
 
-// The run may lie across the two halves.
 void KeyMaker::make_halved_gradients(KeyScratch& scratch, const KeyRun& run) const {
-  float* terms = run.weight_sums != nullptr ? scratch.weight_terms : nullptr;
-  for (int64_t done = 0; done < run.count;) {
-    const Position first{run.first.row, (run.first.col + done) % source_.pairs()};
-    const Position later{run.later.row, (run.later.col + done) % source_.pairs()};
-    const int64_t pairs = std::min(run.count - done, source_.pairs() - first.col);
-    const bool is_gate = run.first.col + done == source_.gate_col(first.col);
-    (is_gate ? loop_ : up_loop_)(source_.glu, scratch.reader.read(kernels_, source_, first, pairs, later),
-                                 std::max(pairs, kMinRun), {run.keys + done, run.lifted + done, terms});
-    if (!is_gate) add_weight_terms(terms, first.col, pairs, run.weight_sums);
-    done += pairs;
+  // The right half's first columns, which the last run has in place of a twin.
+  const int64_t shift = lead_cols_ - source_.pairs();
+  const int64_t in_left_half = std::min(run.count, source_.pairs() - run.first.col);
+  const KeyRow left = gradient_row(scratch, 0);
+  const KeyRow right = gradient_row(scratch, 1);
+  if (shift == 0) {
+    make_gradients(scratch, run.first, run.count, run.later, run.keys, run.twin_keys);
+  } else {
+    make_gradients(scratch, run.first, run.twin_count > 0 ? shift + run.twin_count : in_left_half, run.later,
+                   left, right);
+    copy(left, 0, in_left_half, run.keys, 0);
+    copy(right, shift, run.twin_count, run.twin_keys, 0);
   }
+  add_weight_terms(scratch.weight_terms, run.first.col, in_left_half, run.weight_sums);
+  if (in_left_half == run.count) return;
+  if (run.first.col > 0) make_gradients(scratch, {run.first.row, 0}, shift, {run.later.row, 0}, left, right);
+  copy(right, 0, shift, run.keys, in_left_half);
+}
+
+void KeyMaker::make_gradients(KeyScratch& scratch, Position first, int64_t pairs, Position later, KeyRow left,
+                              KeyRow right) const {
+  if (source_.gate == GateSide::kRight) std::swap(left, right);
+  loop_(source_.glu, scratch.reader.read(kernels_, source_, first, pairs, later), std::max(pairs, kMinRun),
+        {left, right, source_.row_weight != nullptr ? scratch.weight_terms : nullptr});
+}
+
+void KeyMaker::copy(KeyRow from, int64_t first, int64_t count, KeyRow to, int64_t at) const {
+  if (count == 0) return;
+  std::copy_n(from.keys + first, count, to.keys + at);
+  if (source_.dtype == Dtype::kFloat32) std::copy_n(from.lifted + first, count, to.lifted + at);
 }
 
 void KeyMaker::add_weight_terms(const float* terms, int64_t first_pair, int64_t count, float* sums) const {

@@ -22,7 +22,7 @@ Prefetch deferred_input(const Source& source, Position later, int64_t count) {
     col = source.gate == GateSide::kInterleaved ? 2 * col + count : source.up_col(col);
   }
   return {{source.x.line(std::min(later.row, source.rows - 1)) + col * size, source.x.pitch},
-          kVectorBytes * size};
+          kStepValues * size};
 }
 
 Operands OperandReader::read(const Kernels& kernels, const Source& source, Position first, int64_t count,

@@ -7,9 +7,6 @@
 
 namespace gatequant::cpu {
 
-// The most columns that are read at a time.
-inline constexpr int64_t kMaxRun = 2048;
-
 // How many values ahead of the loops to prefetch.
 inline constexpr int64_t kLookahead = 2048;
 

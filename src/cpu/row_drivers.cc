@@ -42,8 +42,8 @@ Position later_than(const Source& source, int64_t row, int64_t col) {
   return {row + ceil_div(kLookahead, source.cols), col};
 }
 
-bool should_stream(const Source& source, OutLines out) {
-  return exceeds_cache(source.rows * source.cols * (2 * byte_size(source.dtype) + 1)) && is_line_aligned(out);
+bool should_stream(const Source& source) {
+  return exceeds_cache(source.rows * source.cols * (2 * byte_size(source.dtype) + 1));
 }
 
 struct GateGeluScratch {
@@ -67,7 +67,7 @@ class RowQuantizer {
       : kernels_(kernels),
         plan_(plan),
         loop_(kernels.values_loop(plan.source)),
-        stream_(should_stream(plan.source, plan.data)) {}
+        stream_(should_stream(plan.source)) {}
 
   void quantize_blocks(GluQuantScratch& scratch, int64_t row, int64_t begin, int64_t end) const {
     for_each_run(begin, end, [&](int64_t col, int64_t count) {
@@ -125,7 +125,7 @@ void drive(const Kernels& kernels, const GateGeluPlan& plan, const gq_context& c
   const Source& source = plan.source;
   const GateGeluLoop loop = kernels.gate_gelu_loop(plan);
   // A last batch that overlaps the one before would not be aligned.
-  const bool stream = should_stream(source, plan.out) && source.cols % kCacheLine == 0;
+  const bool stream = should_stream(source) && is_line_aligned(plan.out) && source.cols % kCacheLine == 0;
   Workers workers(context, source.rows * source.cols);
   const RowTiles tiles(source, workers, true);
   workers.for_each<GateGeluScratch>(tiles.count(), [&](GateGeluScratch& scratch, int64_t unit) {

@@ -7,77 +7,71 @@
 namespace gatequant::cpu {
 
 TileQuantizer::TileQuantizer(const MxPipeline& pipeline, Scratch& scratch)
-    : pipeline_(pipeline), kernels_(pipeline.kernels), plan_(pipeline.plan), scratch_(scratch) {}
+    : pipeline_(pipeline),
+      kernels_(pipeline.kernels),
+      plan_(pipeline.plan),
+      scratch_(scratch),
+      columns_(kernels_, plan_, pipeline.stream, scratch.columns) {}
 
-void TileQuantizer::quantize(const GroupTile& tile, Position next) {
+void TileQuantizer::begin_tile(const GroupTile& tile) {
   tile_ = tile;
-  next_ = next;
-  width_ = round_up(tile.cols, is_gemm() ? kSlab : kVectorBytes);
-  strip_rows_ =
-      std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor<uint64_t>(kStripValues / width_)), 1, kBlock);
-  for (int64_t band = 0; band < tile.rows; band += kBlock) {
-    const int64_t end = std::min(band + kBlock, tile.rows);
-    if (plan_.col.wanted) std::fill_n(scratch_.col_amax, width_, 0);
-    for (int64_t row = band; row < end; row += strip_rows_)
-      quantize_strip(row, std::min(strip_rows_, end - row));
-    if (plan_.col.wanted) end_band(band, end - band);
-  }
-  write_scales();
-  if (plan_.col.wanted && is_gemm()) write_column_major();
+  width_ = round_up(tile.cols, is_gemm() ? kSlab : kStepValues);
 }
 
-void TileQuantizer::finish() { encode_waiting_rows(INT64_MAX, {}); }
+int64_t TileQuantizer::strip_rows() const {
+  return std::min<int64_t>(static_cast<int64_t>(std::bit_floor<uint64_t>(kStripValues / width_)), kBlock);
+}
 
-void TileQuantizer::quantize_strip(int64_t row, int64_t rows) {
-  const int64_t later_row = row + strip_rows_;
-  const Position later =
-      later_row < tile_.rows
-          ? Position{tile_.row + later_row, tile_.col}
-          : Position{next_.row + (later_row - tile_.rows) / strip_rows_ * strip_rows_, next_.col};
-  Prefetch prefetch = pipeline_.key_maker.deferred(later, tile_.cols);
-  if (waiting_.rows > 0) {
-    // The two sides each prefetch half of every row.
-    prefetch.bytes /= 2;
-    encode_waiting_rows((row % kBlock + rows) * width_ + kMinRun, prefetch);
-    prefetch.rows.data += width_ / kVectorBytes * prefetch.bytes;
+void TileQuantizer::open(Strip strip, const Prefetch& ahead) {
+  if (plan_.col.wanted && strip.row % kBlock == 0) std::fill_n(scratch_.col_amax, width_, 0);
+  ahead_ = ahead;
+  if (waiting_.rows == 0) return;
+  // The two sides each prefetch half of every row.
+  ahead_.bytes /= 2;
+  encode_waiting_rows((strip.row % kBlock + strip.rows) * width_ + kMinRun, ahead_);
+  ahead_.rows.data += width_ / kStepValues * ahead_.bytes;
+}
+
+KeyRow TileQuantizer::keys(Strip strip, int64_t row) const {
+  return {scratch_.keys + (row - strip.row) * width_, scratch_.lifted + row % kBlock * width_};
+}
+
+void TileQuantizer::close(Strip strip) {
+  const int64_t count = strip.rows * width_;
+  for (int64_t start = 0; tile_.cols < width_ && start < count; start += width_) {
+    std::fill(scratch_.keys + start + tile_.cols, scratch_.keys + start + width_, 0);
   }
-
-  make_keys(row, rows, later);
-  kernels_.measure(scratch_.keys, rows * width_, width_, plan_.row.wanted ? scratch_.row_amax : nullptr,
+  std::fill(scratch_.keys + count, scratch_.keys + round_up(count, kStripMultiple), 0);
+  kernels_.measure(scratch_.keys, count, width_, plan_.row.wanted ? scratch_.row_amax : nullptr,
                    plan_.col.wanted ? scratch_.col_amax : nullptr);
-  const BlockScales scales{scratch_.row_scales + row * row_blocks(), scratch_.row_floors};
+  const BlockScales scales{scratch_.row_scales + strip.row * row_blocks(), scratch_.row_floors};
   const EncodeLoop loop = plan_.row.wanted
-                              ? pipeline_.encoders.rows[scale(scratch_.row_amax, rows * row_blocks(), scales)]
-                              : pipeline_.encoders.parts_only;
-  EncodeJob job = job_for(row, rows, scales, plan_.row.data);
-  job.prefetch = prefetch;
+                              ? pipeline_.encoders.rows[scale(scratch_.row_amax, count / kBlock, scales)]
+                              : kernels_.split_keys;
+  EncodeJob job = job_for(strip, scales, plan_.row.data);
+  job.prefetch = ahead_;
   loop(job);
+
+  const int64_t end = strip.row + strip.rows;
+  const int64_t band = strip.row / kBlock * kBlock;
+  if (plan_.col.wanted && (end == band + kBlock || end == tile_.rows)) end_band(band, end - band);
+  if (end == tile_.rows) write_scales();
 }
 
-void TileQuantizer::make_keys(int64_t first, int64_t rows, Position later) {
-  for (int64_t row = first; row < first + rows; ++row, ++later.row) {
-    uint16_t* keys = scratch_.keys + (row - first) * width_;
-    pipeline_.key_maker.make(
-        scratch_.source,
-        {.first = {tile_.row + row, tile_.col},
-         .count = tile_.cols,
-         .later = later,
-         .keys = keys,
-         .lifted = scratch_.lifted + row % kBlock * width_,
-         .weight_sums = plan_.row_weight_grad != nullptr ? scratch_.weight_sums[row] : nullptr});
-    std::fill(keys + tile_.cols, keys + width_, 0);
-  }
-  std::fill(scratch_.keys + rows * width_, scratch_.keys + round_up(rows * width_, kStripMultiple), 0);
+void TileQuantizer::finish() {
+  encode_waiting_rows(INT64_MAX, {});
+  columns_.flush();
 }
 
 void TileQuantizer::end_band(int64_t row, int64_t rows) {
-  finish();
+  encode_waiting_rows(INT64_MAX, {});
   const BlockScales scales{scratch_.col_scales + row / kBlock * width_, scratch_.col_floors};
   waiting_loop_ = pipeline_.encoders.columns[scale(scratch_.col_amax, width_, scales)];
-  waiting_ = job_for(row, rows, scales, is_gemm() ? OutLines{} : plan_.col.data);
+  waiting_ = job_for({row, rows}, scales, is_gemm() ? OutLines{} : plan_.col.data);
   values_freed_ = 0;
   if (is_gemm()) {
-    waiting_.out = {scratch_.col_codes + row * kCodePitch, kCodePitch};
+    waiting_.out = columns_.add_band(tile_, row, rows);
+    waiting_.cols = round_up(tile_.cols, kStepValues);
     waiting_.pack = waiting_.stream = false;
   }
 }
@@ -92,7 +86,7 @@ void TileQuantizer::encode_waiting_rows(int64_t values, const Prefetch& prefetch
   waiting_loop_(job);
   waiting_.rows -= job.rows;
   if (waiting_.rows == 0) return;
-  waiting_.parts += job.rows * job.width * pipeline_.encoders.part_bytes;
+  waiting_.fields += job.rows * job.width * kFieldBytes;
   if (waiting_.lifted != nullptr) waiting_.lifted += job.rows * job.width;
   waiting_.out.data = job.out.line(job.rows);
 }
@@ -110,33 +104,21 @@ void TileQuantizer::write_scales() {
   }
 }
 
-void TileQuantizer::write_column_major() {
-  finish();
-  const OutLines codes{scratch_.col_codes, kCodePitch};
-  const int64_t padded_rows = round_up(tile_.rows, kBlock);
-  for (int64_t row = tile_.rows; row < padded_rows; ++row) std::fill_n(codes.line(row), width_, 0);
-  const int64_t lines = padded_rows / packed();
-  if (packed() == 2) kernels_.pack_lines(codes, lines, tile_.cols);
-  const CodePlace place = code_place(plan_.geometry, Axes::kCol, tile_.span, tile_.row, tile_.col);
-  const OutLines out{plan_.col.data.line(place.line) + place.index / packed(), plan_.col.data.pitch};
-  kernels_.transpose({codes.data, codes.pitch}, lines, tile_.cols, out,
-                     pipeline_.stream && is_line_aligned(out) && lines % kCacheLine == 0);
-}
-
-EncodeJob TileQuantizer::job_for(int64_t row, int64_t rows, BlockScales scales, OutLines data) const {
-  const int64_t in_band = row % kBlock * width_;
-  if (data.data != nullptr) data.data = data.line(tile_.row + row) + tile_.col / packed();
-  return {.rows = rows,
+EncodeJob TileQuantizer::job_for(Strip strip, BlockScales scales, OutLines data) const {
+  const int64_t in_band = strip.row % kBlock * width_;
+  if (data.data != nullptr)
+    data.data = data.line(tile_.row + strip.row) + tile_.col / values_per_byte(plan_.geometry.format);
+  return {.rows = strip.rows,
           .cols = tile_.cols,
           .width = width_,
           .keys = scratch_.keys,
           .lifted = plan_.source.dtype == Dtype::kFloat32 ? scratch_.lifted + in_band : nullptr,
-          .parts = plan_.col.wanted ? scratch_.parts + in_band * pipeline_.encoders.part_bytes : nullptr,
+          .fields = plan_.col.wanted ? scratch_.fields + in_band * kFieldBytes : nullptr,
           .scales = scales,
           .out = data,
           .prefetch = {},
           .pack = true,
-          .stream = pipeline_.stream && is_line_aligned(data)};
+          .stream = pipeline_.stream};
 }
 
 size_t TileQuantizer::scale(const uint16_t* amax, int64_t count, const BlockScales& scales) const {

@@ -48,16 +48,21 @@ class ColumnSplit {
   int64_t count_ = 0;
 };
 
+// The order of the tiles. Column-major data is best met by going down.
+enum class Walk : uint8_t { kAcross, kDown };
+
 // Cuts each group into pieces of rows, and each of those into pieces of columns.
 class GroupTiles {
  public:
-  GroupTiles(const MxGeometry& g, int64_t widest, const Workers& workers) : height_(height_for(g, workers)) {
+  // Covers the first `cols` columns.
+  GroupTiles(const MxGeometry& g, int64_t cols, int64_t widest, Walk walk, const Workers& workers)
+      : walk_(walk), height_(height_for(g, workers)) {
     groups_.reserve(static_cast<size_t>(g.groups.count));
     last_ = for_each_group(g.groups, [&](const GroupSpan& span) {
       groups_.push_back({span, stacks_});
       stacks_ += ceil_div(span.end - span.start, height_);
     });
-    split_ = ColumnSplit(g.cols, widest, stacks_, workers);
+    split_ = ColumnSplit(cols, widest, stacks_, workers);
   }
 
   const GroupSpan& last_group() const { return last_; }
@@ -73,7 +78,10 @@ class GroupTiles {
     const int64_t row = span.start + (stack - first_stack) * height_;
     return {split_.piece(piece, row, std::min(height_, span.end - row)), span};
   }
-  GroupTile tile(int64_t index) const { return tile(index / split_.count(), index % split_.count()); }
+  GroupTile tile(int64_t index) const {
+    if (walk_ == Walk::kDown) return tile(index % stacks_, index / stacks_);
+    return tile(index / split_.count(), index % split_.count());
+  }
 
  private:
   struct Entry {
@@ -89,6 +97,7 @@ class GroupTiles {
     return height;
   }
 
+  Walk walk_;
   int64_t height_;
   int64_t stacks_ = 0;
   std::vector<Entry> groups_;

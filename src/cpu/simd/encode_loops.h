@@ -3,6 +3,7 @@
 
 #include "cpu/simd/convert.h"
 #include "cpu/simd/encoder.h"
+#include "cpu/simd/row_writer.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
@@ -19,59 +20,68 @@ HWY_INLINE Bytes per_value(const uint8_t* per_block, int64_t width, int64_t row,
 template <class E, Axes kAxis, Care kCare>
 HWY_INLINE Bytes encode_vector(const EncodeJob& job, int64_t row, int64_t col) {
   const int64_t at = row * job.width + col;
-  const Parts parts = kAxis == Axes::kRow ? E::parts_of(load_fields(job.keys + at))
-                                          : E::load_parts(job.parts + at * E::kPartBytes);
-  if (kAxis == Axes::kRow && job.parts != nullptr) E::store_parts(parts, job.parts + at * E::kPartBytes);
+  const Fields fields =
+      kAxis == Axes::kRow ? load_fields(job.keys + at) : load_split(job.fields + at * kFieldBytes);
+  if (kAxis == Axes::kRow && job.fields != nullptr) store_split(fields, job.fields + at * kFieldBytes);
+
   if constexpr (kCare == Care::kNone)
-    return E::encode(parts, per_value<kAxis>(job.scales.floors, job.width, row, col));
+    return E::encode(fields, per_value<kAxis>(job.scales.floors, job.width, row, col));
   const Bytes scale = per_value<kAxis>(job.scales.bytes, job.width, row, col);
   if constexpr (kCare == Care::kNan) {
-    return E::poison(E::encode(parts, per_value<kAxis>(job.scales.floors, job.width, row, col)), scale);
+    return E::poison(E::encode(fields, per_value<kAxis>(job.scales.floors, job.width, row, col)), scale);
   }
   const Normalized normalized =
-      job.lifted != nullptr ? normalize_lifted(job.lifted + at) : normalize(parts.fields.signed_mantissa);
-  return E::poison(E::encode_tiny(parts.fields, normalized, scale), scale);
+      job.lifted != nullptr ? normalize_lifted(job.lifted + at) : normalize(fields.signed_mantissa);
+  return E::poison(E::encode_tiny(fields, normalized, scale), scale);
 }
 
-HWY_INLINE void put_nibbles(Bytes codes, uint8_t* to, int64_t room, bool stream) {
-  const auto packed = hn::TruncateTo(du8_half, hn::BitCast(du16, codes | shift_pairs_right<4>(codes)));
-  if (HWY_LIKELY(room >= kBytes / 2)) {
-    put(packed, du8_half, to, stream && kBytes >= 32);
+// Each pair of FP4 codes, in the low byte of its word.
+HWY_INLINE Bytes join_nibbles(Bytes codes) { return codes | shift_pairs_right<4>(codes); }
+
+HWY_INLINE void put_nibbles(const Bytes* codes, const RowWriter& out, int64_t at) {
+  if constexpr (kBytes == kStepValues) {
+    out.put(hn::TruncateTo(du8_half, hn::BitCast(du16, join_nibbles(codes[0]))), du8_half, at);
   } else {
-    hn::StoreN(packed, du8_half, to, static_cast<size_t>(greater<int64_t>(room, 0)));
+    for (int64_t i = 0; i < kStepValues / kBytes; i += 2) {
+      out.put(hn::ConcatEven(du8, join_nibbles(codes[i + 1]), join_nibbles(codes[i])), du8,
+              at + i / 2 * kBytes);
+    }
   }
-}
-
-HWY_INLINE void keep_pace(const Prefetch& ahead, int64_t row, int64_t col) {
-  if (col % kVectorBytes == 0)
-    prefetch(ahead.rows.line(row) + static_cast<uint64_t>(col) / kVectorBytes * ahead.bytes, ahead.bytes);
 }
 
 template <class E, Axes kAxis, Care kCare>
 void encode_rows(const EncodeJob& shared_job) {
   const EncodeJob job = shared_job;
+  const int shift = E::kFp4 && job.pack ? 1 : 0;
+  RowWriter::Staging staging;
   for (int64_t row = 0; row < job.rows; ++row) {
-    uint8_t* out = job.out.line(row);
-    for (int64_t col = 0; col < job.cols; col += kBytes) {
-      keep_pace(job.prefetch, row, col);
-      const Bytes codes = encode_vector<E, kAxis, kCare>(job, row, col);
-      if (E::kFp4 && job.pack) {
-        put_nibbles(codes, out + (col >> 1), (job.cols - col) >> 1, job.stream);
+    RowWriter out(job.out.line(row), job.cols >> shift, kStepValues >> shift, job.stream, staging);
+    Prefetcher prefetcher(job.prefetch, row);
+    for (int64_t col = 0; col < job.cols; col += kStepValues) {
+      prefetcher.step();
+      Bytes codes[kStepValues / kBytes];
+      GQ_FOR_STEP(i, kBytes) codes[i / kBytes] = encode_vector<E, kAxis, kCare>(job, row, col + i);
+      if (shift == 1) {
+        put_nibbles(codes, out, col >> 1);
       } else {
-        put_up_to(codes, out + col, job.cols - col, job.stream);
+        GQ_FOR_STEP(i, kBytes) out.put(codes[i / kBytes], du8, col + i);
       }
+      out.reach((col + kStepValues) >> shift);
     }
+    out.finish();
   }
 }
 
-template <class E>
-void store_parts_only(const EncodeJob& shared_job) {
+inline void split_keys(const EncodeJob& shared_job) {
   const EncodeJob job = shared_job;
   for (int64_t row = 0; row < job.rows; ++row) {
-    for (int64_t col = 0; col < job.cols; col += kBytes) {
-      keep_pace(job.prefetch, row, col);
-      const int64_t at = row * job.width + col;
-      E::store_parts(E::parts_of(load_fields(job.keys + at)), job.parts + at * E::kPartBytes);
+    Prefetcher prefetcher(job.prefetch, row);
+    for (int64_t col = 0; col < job.cols; col += kStepValues) {
+      prefetcher.step();
+      GQ_FOR_STEP(i, kBytes) {
+        const int64_t at = row * job.width + col + i;
+        store_split(load_fields(job.keys + at), job.fields + at * kFieldBytes);
+      }
     }
   }
 }
@@ -83,9 +93,7 @@ Encoders encoders_for() {
   return {{encode_rows<E, Axes::kRow, kNone>, encode_rows<E, Axes::kRow, kNan>,
            encode_rows<E, Axes::kRow, kTiny>},
           {encode_rows<E, Axes::kCol, kNone>, encode_rows<E, Axes::kCol, kNan>,
-           encode_rows<E, Axes::kCol, kTiny>},
-          store_parts_only<E>,
-          E::kPartBytes};
+           encode_rows<E, Axes::kCol, kTiny>}};
 }
 
 template <Format kFormat>
@@ -110,19 +118,24 @@ HWY_INLINE Bytes encode_quotients(const Float& quotients) {
   const Fields fields =
       fields_of(sticky_keys(halves_of<Order::kInTurn>(a, b)), sticky_keys(halves_of<Order::kInTurn>(c, d)));
   // A NaN's exponent is the NaN scale's byte, and here NaNs come in whole blocks.
-  return E::poison(E::encode(E::parts_of(fields), bytes_of(kScaleBias - floor_depth(Format::kE4M3))),
-                   fields.exponent);
+  return E::poison(E::encode(fields, bytes_of(kScaleBias - floor_depth(Format::kE4M3))), fields.exponent);
 }
 
 template <RowFormat kFormat>
 void encode_scaled_as(const ScaledRow& shared_row) {
   const ScaledRow row = shared_row;
-  for (int64_t col = 0; col < row.count; col += kBytes) {
-    keep_pace(row.prefetch, 0, col);
+  RowWriter::Staging staging;
+  RowWriter out(row.out, row.count, kStepValues, row.stream, staging);
+  Prefetcher prefetcher(row.prefetch, 0);
+  for (int64_t col = 0; col < row.count; col += kStepValues) {
+    prefetcher.step();
     const Float by = splat(divisor(row.scales[static_cast<uint64_t>(col) / kWideBlock]));
-    const Bytes codes = encode_quotients<kFormat>(load<Dtype::kFloat32>(row.values, col) / by);
-    put_up_to(codes, row.out + col, row.count - col, row.stream);
+    GQ_FOR_STEP(i, kBytes) {
+      out.put(encode_quotients<kFormat>(load<Dtype::kFloat32>(row.values, col + i) / by), du8, col + i);
+    }
+    out.reach(col + kStepValues);
   }
+  out.finish();
 }
 
 inline void encode_scaled(RowFormat format, const ScaledRow& row) {

@@ -14,8 +14,7 @@ struct Fields {
 };
 
 HWY_INLINE Fields fields_of(Words first, Words second) {
-  const Bytes upper = hn::ConcatOdd(du8, hn::BitCast(du8, second), hn::BitCast(du8, first));
-  const Bytes lower = hn::ConcatEven(du8, hn::BitCast(du8, second), hn::BitCast(du8, first));
+  const auto [lower, upper] = split_bytes(first, second);
 #if GQ_VBMI
   const Bytes exponent =
       hn::ConcatOdd(du8, hn::BitCast(du8, second + second), hn::BitCast(du8, first + first));
@@ -27,6 +26,16 @@ HWY_INLINE Fields fields_of(Words first, Words second) {
 
 HWY_INLINE Fields load_fields(const uint16_t* keys) {
   return fields_of(hn::Load(du16, keys), hn::Load(du16, keys + kWords));
+}
+
+// Fields take the room of their keys, a vector of each at a time.
+HWY_INLINE void store_split(const Fields& fields, uint8_t* to) {
+  hn::Store(fields.exponent, du8, to);
+  hn::Store(fields.signed_mantissa, du8, to + kBytes);
+}
+
+HWY_INLINE Fields load_split(const uint8_t* from) {
+  return {hn::Load(du8, from), hn::Load(du8, from + kBytes)};
 }
 
 // A subnormal key as 1.mantissa * 2^(-127 - drop). A zero drops out of every format's reach.
@@ -50,56 +59,14 @@ HWY_INLINE Normalized normalize_lifted(const uint16_t* lifted) {
   return {bytes_of(149) - fields.exponent, fields.signed_mantissa};
 }
 
-// All that encoding needs to know of a value, whatever its scale.
-struct Parts {
-  Fields fields;
-  Bytes index_term;
-  Bytes code_term;
-};
-
 template <Format kFormat, Rounding kRounding>
 class Encoder {
  public:
   static constexpr bool kFp4 = values_per_byte(kFormat) == 2;
-  // Whether the two terms are a lookup each, and so not worth storing.
-  static constexpr bool kQuickTerms = GQ_VBMI && kRounding != Rounding::kFloor;
-  static constexpr int64_t kPartBytes = kQuickTerms ? 2 : kMaxPartBytes;
-
-  static HWY_INLINE Parts parts_of(const Fields& fields) {
-    const Bytes mantissa = fields.signed_mantissa;
-#if GQ_VBMI
-    if constexpr (kQuickTerms) {
-      return {fields, by_mantissa(kTables.index_by_mantissa.data(), mantissa),
-              by_mantissa(kTables.code_by_mantissa.data(), mantissa)};
-    }
-#endif
-    const Bytes mark = shift_pairs_right<6 - kBits>(mantissa) & bytes_of((2 << kBits) - 1);
-    const Bytes past_mark = mantissa & bytes_of((1 << (6 - kBits)) - 1);
-    const Bytes down = kRounding == Rounding::kFloor ? shift_pairs_right<7>(mantissa) & bytes_of(1)
-                                                     : by_slot(kTables.tie_goes_down.data(), mark);
-    const Bytes slot = kRounding == Rounding::kAway ? mark : mark - hn::SaturatedSub(down, past_mark);
-    return {fields, by_slot(kTables.index_step.data(), slot) + bytes_of(kTables.index_base),
-            by_slot(kTables.code_step.data(), slot) + bytes_of(kTables.code_base)};
-  }
-
-  static HWY_INLINE void store_parts(const Parts& parts, uint8_t* to) {
-    hn::Store(parts.fields.exponent, du8, to);
-    hn::Store(parts.fields.signed_mantissa, du8, to + kBytes);
-    if constexpr (!kQuickTerms) {
-      hn::Store(parts.index_term, du8, to + 2 * kBytes);
-      hn::Store(parts.code_term, du8, to + 3 * kBytes);
-    }
-  }
-
-  static HWY_INLINE Parts load_parts(const uint8_t* from) {
-    const Fields fields{hn::Load(du8, from), hn::Load(du8, from + kBytes)};
-    if constexpr (kQuickTerms) return parts_of(fields);
-    return {fields, hn::Load(du8, from + 2 * kBytes), hn::Load(du8, from + 3 * kBytes)};
-  }
 
   // For finite blocks whose floor is not below exponent 0, where subnormal keys all round as zeros do.
-  static HWY_INLINE Bytes encode(const Parts& parts, Bytes floor) {
-    return encode_binade(parts.fields, parts, hn::SaturatedSub(parts.fields.exponent, floor));
+  static HWY_INLINE Bytes encode(const Fields& fields, Bytes floor) {
+    return encode_binade(fields, fields.signed_mantissa, hn::SaturatedSub(fields.exponent, floor));
   }
 
   // For any finite block.
@@ -109,9 +76,7 @@ class Encoder {
     const Bytes binade =
         hn::SaturatedSub(fields.exponent, hn::SaturatedSub(scale, depth)) + hn::SaturatedSub(depth, scale);
     const Bytes shifted = hn::BitwiseIfThenElse(bytes_of(0x80), fields.signed_mantissa, normalized.mantissa);
-    const Parts parts =
-        parts_of({fields.exponent, hn::IfThenElse(subnormal, shifted, fields.signed_mantissa)});
-    return encode_binade(fields, parts,
+    return encode_binade(fields, hn::IfThenElse(subnormal, shifted, fields.signed_mantissa),
                          hn::SaturatedSub(binade, hn::IfThenElseZero(subnormal, normalized.drop)));
   }
 
@@ -134,6 +99,28 @@ class Encoder {
   }
 #endif
 
+  // The mantissa's part in the two sums.
+  struct Terms {
+    Bytes index;
+    Bytes code;
+  };
+
+  static HWY_INLINE Terms terms_of(Bytes mantissa) {
+#if GQ_VBMI
+    if constexpr (kRounding != Rounding::kFloor) {
+      return {by_mantissa(kTables.index_by_mantissa.data(), mantissa),
+              by_mantissa(kTables.code_by_mantissa.data(), mantissa)};
+    }
+#endif
+    const Bytes mark = shift_pairs_right<6 - kBits>(mantissa) & bytes_of((2 << kBits) - 1);
+    const Bytes past_mark = mantissa & bytes_of((1 << (6 - kBits)) - 1);
+    const Bytes down = kRounding == Rounding::kFloor ? shift_pairs_right<7>(mantissa) & bytes_of(1)
+                                                     : by_slot(kTables.tie_goes_down.data(), mark);
+    const Bytes slot = kRounding == Rounding::kAway ? mark : mark - hn::SaturatedSub(down, past_mark);
+    return {by_slot(kTables.index_step.data(), slot) + bytes_of(kTables.index_base),
+            by_slot(kTables.code_step.data(), slot) + bytes_of(kTables.code_base)};
+  }
+
   // `index` counts up to 255 at the table's last entry.
   static HWY_INLINE Bytes subnormal_code(Bytes index) {
     const uint8_t* table = kTables.subnormal_codes.data();
@@ -147,10 +134,11 @@ class Encoder {
 #endif
   }
 
-  static HWY_INLINE Bytes encode_binade(const Fields& fields, const Parts& terms, Bytes binade) {
+  static HWY_INLINE Bytes encode_binade(const Fields& fields, Bytes mantissa, Bytes binade) {
+    const Terms terms = terms_of(mantissa);
     const Bytes u = shift_pairs_left<kBits>(binade);
-    const Bytes normal = hn::SaturatedSub(hn::SaturatedAdd(u, terms.code_term), bytes_of(255 - kLargest));
-    Bytes code = hn::Max(normal, subnormal_code(hn::SaturatedAdd(u, terms.index_term)));
+    const Bytes normal = hn::SaturatedSub(hn::SaturatedAdd(u, terms.code), bytes_of(255 - kLargest));
+    Bytes code = hn::Max(normal, subnormal_code(hn::SaturatedAdd(u, terms.index)));
     const Bytes sign = fields.signed_mantissa;
     if constexpr (kRounding == Rounding::kFloor) {
       const Bytes magnitude = hn::OrAnd(fields.exponent, sign, bytes_of(0x7F));

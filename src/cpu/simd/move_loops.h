@@ -96,8 +96,10 @@ inline void transpose(InLines from, int64_t count, int64_t bytes, OutLines to, b
       // Line by line, so that streaming stores fill whole cache lines.
       for (int64_t i = 0; i < lesser<int64_t>(16, bytes - left); ++i) {
         uint8_t* line = to.line(left + i) + top;
+        const bool whole_lines =
+            (reinterpret_cast<uintptr_t>(line) | static_cast<uintptr_t>(height)) % kCacheLine == 0;
         for (int64_t first = 0; first < height; first += kBytes) {
-          put_up_to(turned[first / kBytes][i], line + first, height - first, stream);
+          put_up_to(turned[first / kBytes][i], line + first, height - first, stream && whole_lines);
         }
       }
     }

@@ -76,11 +76,33 @@ HWY_INLINE Words interleave_even(Words a, Words b) { return hn::InterleaveEven(d
 HWY_INLINE Words interleave_odd(Words a, Words b) { return hn::InterleaveOdd(du16, a, b); }
 #endif
 
+struct SplitBytes {
+  Bytes lower;
+  Bytes upper;
+};
+
+// Each word's two bytes, in order.
+HWY_INLINE SplitBytes split_bytes(Words first, Words second) {
+#if HWY_TARGET == HWY_AVX2
+  // Two steps fewer than Highway's masks and packs.
+  const Bytes order = hn::Dup128VecFromValues(du8, 0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+  const __m256i a = _mm256_shuffle_epi8(first.raw, order.raw);
+  const __m256i b = _mm256_shuffle_epi8(second.raw, order.raw);
+  return {{_mm256_permute4x64_epi64(_mm256_unpacklo_epi64(a, b), 0xD8)},
+          {_mm256_permute4x64_epi64(_mm256_unpackhi_epi64(a, b), 0xD8)}};
+#else
+  return {hn::ConcatEven(du8, hn::BitCast(du8, second), hn::BitCast(du8, first)),
+          hn::ConcatOdd(du8, hn::BitCast(du8, second), hn::BitCast(du8, first))};
+#endif
+}
+
 HWY_INLINE Floats clamp_magnitude(Floats v, Floats bound) {
 #if GQ_AVX512
   return {_mm512_range_ps(v.raw, bound.raw, 2)};
 #else
-  return hn::Min(hn::Max(v, hn::Neg(bound)), bound);
+  // As integers, which leaves the multipliers free: signed order caps one sign, unsigned order the other.
+  const Ints capped = hn::Min(hn::BitCast(di32, v), hn::BitCast(di32, bound));
+  return hn::BitCast(df32, hn::Min(hn::BitCast(du32, capped), hn::BitCast(du32, hn::Neg(bound))));
 #endif
 }
 
@@ -118,6 +140,8 @@ HWY_INLINE Bytes saturate_to_int8(Ints a, Ints b, Ints c, Ints d) {
 HWY_INLINE void prefetch(const uint8_t* from, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(from + i, 0, 2);
 }
+
+inline constexpr bool kHasStreaming = HWY_ARCH_X86;
 
 // `stream` is only for addresses aligned to the vector.
 template <class D>

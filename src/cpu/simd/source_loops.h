@@ -31,9 +31,9 @@ HWY_INLINE void store_keys(const Float& unrounded, const KeyRow& row, int64_t co
 // The loops copy their arguments, or the compiler would read them again after every store.
 
 template <Dtype kDtype>
-void input_keys(const Glu& /*glu*/, const Operands& operands, int64_t count, const KeyRow& keys) {
+void input_keys(const Glu& /*glu*/, const Operands& operands, int64_t count, const KeyRows& keys) {
   const uint8_t* in = operands.gate.now;
-  const KeyRow row = keys;
+  const KeyRow row = keys.values;
   for (int64_t start = 0; start < count; start += kBatch) {
     const int64_t col = lesser(start, count - kBatch);
     if constexpr (kDtype == Dtype::kBfloat16) {
@@ -58,22 +58,22 @@ HWY_INLINE void for_each_activated(const Glu glu, Stream gate, int64_t count, Fi
 }
 
 template <Dtype kDtype, Activation kActivation, bool kModified>
-void glu_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRow& keys) {
+void glu_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRows& keys) {
   constexpr Order kOrder = kKeyOrder<kDtype>;
   for_each_activated<kDtype, kOrder, kActivation, kModified>(
       settings, operands.gate, count,
-      [glu = settings, in = operands, row = keys](const Float& activated, int64_t col) GQ_STEP {
+      [glu = settings, in = operands, row = keys.values](const Float& activated, int64_t col) GQ_STEP {
         const Float up = load<kDtype, kOrder>(in.up.now, col);
         store_keys<kDtype, true>(glu_product<kModified>(glu, activated, up, splat(in.weight)), row, col);
       });
 }
 
-template <Dtype kDtype, Activation kActivation, bool kModified, Result kResult>
-void gradient_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRow& keys) {
+template <Dtype kDtype, Activation kActivation, bool kModified>
+void gradient_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRows& keys) {
   constexpr Order kOrder = kKeyOrder<kDtype>;
   const Glu glu = settings;
   const Operands in = operands;
-  const KeyRow row = keys;
+  const KeyRows out = keys;
   run_pipelined(
       count,
       [&](int64_t col)
@@ -83,10 +83,9 @@ void gradient_keys(const Glu& settings, const Operands& operands, int64_t count,
         const GluGradients gradients = glu_gradients<kModified>(
             glu, tangent, read<kDtype, kOrder>(in.grad, col), load<kDtype, kOrder>(in.gate.now, col),
             load<kDtype, kOrder>(in.up.now, col), splat(in.weight));
-        store_keys<kDtype, true>(kResult == Result::kGateGradient ? gradients.gate : gradients.up, row, col);
-        if constexpr (kModified && kResult == Result::kUpGradient) {
-          if (row.weight_terms != nullptr) store<kOrder>(gradients.weight, row.weight_terms + col);
-        }
+        store_keys<kDtype, true>(gradients.gate, out.values, col);
+        store_keys<kDtype, true>(gradients.up, out.up_gradient, col);
+        if (kModified && out.weight_terms != nullptr) store<kOrder>(gradients.weight, out.weight_terms + col);
       });
 }
 
@@ -124,15 +123,11 @@ auto with_source(const Source& source, Body body) {
   });
 }
 
-inline KeysLoop keys_loop(const Source& source, Result result) {
+inline KeysLoop keys_loop(const Source& source) {
   return with_source(source, [&](auto dtype, auto activation, auto modified) -> KeysLoop {
-    switch (result) {
-      case Result::kInput: return input_keys<dtype()>;
-      case Result::kGlu: return glu_keys<dtype(), activation(), modified()>;
-      case Result::kGateGradient:
-        return gradient_keys<dtype(), activation(), modified(), Result::kGateGradient>;
-      default: return gradient_keys<dtype(), activation(), modified(), Result::kUpGradient>;
-    }
+    if (source.stage == Stage::kIdentity) return input_keys<dtype()>;
+    if (source.stage == Stage::kGlu) return glu_keys<dtype(), activation(), modified()>;
+    return gradient_keys<dtype(), activation(), modified()>;
   });
 }
 

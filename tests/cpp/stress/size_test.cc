@@ -93,6 +93,9 @@ TEST_P(Large, BeyondTheCacheOnEveryInstructionSet) {
       run_on(*isa.backend, call);
       EXPECT_TRUE(call.check_and_clear()) << isa.variant << ", width " << width;
     }
+    if (call.op != Op::kMx) continue;
+    ASSERT_EQ(call.run(), GQ_OK);
+    for (const int32_t axis : {GQ_AXES_ROW, GQ_AXES_COL}) EXPECT_TRUE(call.check_dequantize(axis)) << width;
   }
 }
 
