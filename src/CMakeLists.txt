@@ -19,6 +19,9 @@ add_library(gatequant_core STATIC
   reference/backend.cc)
 target_link_libraries(gatequant_core PUBLIC gatequant_internal Threads::Threads)
 add_subdirectory(cpu)
+if(GATEQUANT_CUDA OR GATEQUANT_CUDA_TESTS)
+  add_subdirectory(cuda)
+endif()
 
 # The library that users link: the C interface alone.
 add_library(gatequant SHARED api/version.cc)

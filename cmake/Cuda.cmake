@@ -1,0 +1,36 @@
+# The CUDA options, and the language where either needs it.
+if(NOT DEFINED GATEQUANT_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE nvcc_version)
+    # Earlier ones have no C++20.
+    if(nvcc_version MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 12)
+      set(found_nvcc ON)
+    endif()
+  endif()
+endif()
+option(GATEQUANT_CUDA "Build the CUDA back end; on where nvcc 12 or later is found" ${found_nvcc})
+option(GATEQUANT_CUDA_TESTS "Add the CUDA tests, whether or not the library has CUDA" OFF)
+message(STATUS "CUDA back end: ${GATEQUANT_CUDA}")
+
+if(GATEQUANT_CUDA OR GATEQUANT_CUDA_TESTS)
+  find_package(CUDAToolkit 12 REQUIRED)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # The last one's PTX serves later GPUs.
+    if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+      set(architectures 80-real 89-real 90)
+    else()
+      set(architectures 80-real 89-real 90-real 100-real 120)
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The GPUs to compile for")
+  endif()
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  # The static runtime looks for the driver at its first call, so the library loads without one.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  # CMake before 3.25.2 does not know this option.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_EXTENSIONS OFF)
+endif()
