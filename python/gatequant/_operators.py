@@ -206,8 +206,7 @@ def _run_mx(
     out: MxPair[Any] | None,
 ) -> MxPair[Any]:
     name = format_name(fmt)
-    if ends is not None:
-        ends = ends_like(ends, matrix)
+    ends = None if ends is None else ends_like(ends, matrix)  # torch 2.11 cannot export a parameter's own None
     arguments = (*inputs, name, axes, scale_rule, rounding, layout, ends)
     if out is None:
         arrays = run(operator, arguments, None)
