@@ -39,7 +39,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==0.14.0
 
-$(VENV)/.tools $(VENV)/.package $(VENV)/.test: $(VENV)/.%: pyproject.toml | $(BIN)/uv
+$(VENV)/.tools $(VENV)/.package $(VENV)/.test $(VENV)/.cuda: $(VENV)/.%: pyproject.toml | $(BIN)/uv
 	@echo "Installing the '$*' group of pyproject.toml into $(VENV)."
 	@$(INSTALL) --group $*
 	@touch $@
@@ -59,7 +59,7 @@ install: $(PACKAGE)
 demo: $(PACKAGE)
 	$(BIN)/python examples/demo.py
 
-test: test-cpp test-install test-python
+test: test-cpp test-install test-python $(if $(shell command -v nvcc),test-cuda)
 
 test-python: $(PACKAGE) $(TESTING)
 	$(BIN)/python -m pytest --quiet

@@ -5,24 +5,17 @@ python bench/overhead.py
 
 import statistics
 import time
-import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import ml_dtypes
 import torch
+from timing import Call, race
 
 import gatequant as gq
 
-Call = Callable[[], object]
 MODEL_WIDTH = 512
-
-
-def best_seconds(calls: dict[str, Call], repeats: int, rounds: int) -> dict[str, float]:
-    """Takes turns, so that a noisy moment cannot decide a ratio."""
-    times = [{name: timeit.timeit(call, number=repeats) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: min(one[name] for one in times) / repeats for name in calls}
 
 
 def tiny_calls(x: Any, grad: Any, scale: Any) -> dict[str, Call]:
@@ -40,8 +33,8 @@ def tiny_input() -> None:
     x = torch.randn(1, 128).bfloat16()
     grad, scale = x[:, :64], torch.ones(64)
     array = x.float().numpy().astype(ml_dtypes.bfloat16)
-    with_torch = best_seconds({"add": lambda: torch.add(grad, grad)} | tiny_calls(x, grad, scale), 2000, 15)
-    with_numpy = best_seconds(tiny_calls(array, array[:, :64], scale.numpy()), 2000, 15)
+    with_torch = race({"add": lambda: torch.add(grad, grad)} | tiny_calls(x, grad, scale), 0.01, 15)
+    with_numpy = race(tiny_calls(array, array[:, :64], scale.numpy()), 0.01, 15)
     add = with_torch["add"]
     print(f"1 x 64, where torch.add takes {add * 1e6:.2f} us")
     for name, seconds in with_numpy.items():
@@ -87,7 +80,7 @@ def fresh_outputs() -> None:
     matrix: Any
     for host, matrix in (("torch", x), ("NumPy", array)):
         call = partial(gq.swiglu_mx_quant_with_dual_axis, matrix, dst_type="e4m3")
-        seconds = best_seconds({"fresh": call, "reused": partial(call, out=call())}, 1, 10)
+        seconds = race({"fresh": call, "reused": partial(call, out=call())}, 0.1, 5)
         print(f"  {host}: fresh outputs {seconds['fresh'] * 1e3:.1f} ms, with out= {seconds['reused'] * 1e3:.1f} ms")
 
 

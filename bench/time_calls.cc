@@ -228,6 +228,7 @@ class Timer {
   }
 
   void mx() {
+    // The dual-axis operator is one setting of glu_mx_quant.
     const bool plain = case_.is("call", "mx");
     const bool backward = case_.is("call", "backward");
     const gq_tensor x = values(plain ? cols_ : 2 * cols_);

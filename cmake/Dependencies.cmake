@@ -2,6 +2,7 @@
 include(FetchContent)
 
 set(GATEQUANT_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where missing dependencies are put")
+option(GATEQUANT_GTEST_FROM_SOURCE "Build GoogleTest even where it is installed" OFF)
 
 # Installs a conda-forge package, without its dependencies, unless `prefix` has it or there is no conda.
 function(gatequant_conda_install spec prefix)
@@ -49,17 +50,18 @@ endfunction()
 # A macro, so that the imported targets belong to the caller's directory. conda-forge's later builds
 # need a newer libstdc++ than GCC 12's.
 macro(gatequant_find_gtest)
-  if(NOT CMAKE_CROSSCOMPILING)
+  if(NOT CMAKE_CROSSCOMPILING AND NOT GATEQUANT_GTEST_FROM_SOURCE)
     find_package(GTest 1.11 CONFIG QUIET GLOBAL PATHS "${GATEQUANT_DEPS_DIR}/gtest")
     if(NOT GTest_FOUND)
       gatequant_conda_install(gtest=1.14.0 "${GATEQUANT_DEPS_DIR}/gtest")
       find_package(GTest 1.11 CONFIG QUIET GLOBAL PATHS "${GATEQUANT_DEPS_DIR}/gtest")
     endif()
-  elseif(EXISTS /usr/src/googletest)
-    # Debian's package keeps its source, which builds for any processor.
-    set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST /usr/src/googletest)
   endif()
   if(NOT GTest_FOUND)
+    # Debian's package keeps its source, which builds for any processor.
+    if(EXISTS /usr/src/googletest AND NOT FETCHCONTENT_SOURCE_DIR_GOOGLETEST)
+      set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST /usr/src/googletest)
+    endif()
     set(BUILD_GMOCK OFF CACHE BOOL "")
     set(INSTALL_GTEST OFF CACHE BOOL "")
     FetchContent_Declare(googletest

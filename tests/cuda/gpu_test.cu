@@ -58,7 +58,7 @@ TEST(Gpu, ReciprocalIsCorrectlyRounded) {
   check(cudaGetLastError());
   memory.download(on_gpu, wrong);
   memory.release_all();
-  EXPECT_EQ(bit_cast<int>(wrong), 0);
+  EXPECT_EQ(gatequant::bit_cast<int>(wrong), 0);
 }
 
 // With or without a driver. No kernel starts, so the addresses are never used.

@@ -1,6 +1,6 @@
 """Checks compiled kernels without a GPU: no stack on any architecture, and the main path's length on sm_90.
 
-    python bench/gpu/inspect_code.py FILE      (an object or library; cuobjdump and nvdisasm must be on PATH)
+    python bench/inspect_cuda.py FILE      (an object or library; cuobjdump and nvdisasm must be on PATH)
 
 The main path is the shortest walk through a kernel's disassembly that does all of a whole tile's work with
 wide accesses and no calls. Predicated instructions count, whether or not they take effect.

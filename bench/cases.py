@@ -1,0 +1,124 @@
+"""What the benchmarks time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from itertools import product
+
+DTYPES = {"bfloat16": 2, "float16": 2, "float32": 4}
+MX_FORMATS = ["e4m3", "e5m2", "e2m1", "e1m2"]
+LAYOUTS = ["plain", "paired", "gemm"]
+MODEL_SHAPES = list(product([1, 8, 64, 4096, 32768], [768, 1536, 2048, 2880, 14336, 21504]))
+ODD_SHAPES = [(3, 70), (77, 1001), (4099, 3420), (4097, 7167), (300_000, 96)]
+SMALL = {"rows": 64, "cols": 2048}
+MOST_VALUES = 100_000_000
+# Calls with fewer values take a few microseconds, and measure their fixed costs.
+LAUNCH_SIZED = 100_000
+
+
+@dataclass(frozen=True)
+class Case:
+    call: str  # dual_axis, gate_gelu, mx, glu_mx, backward, glu_quant, dequantize or limit
+    rows: int = 4096
+    cols: int = 7168  # N: half of a gated input's width
+    dtype: str = "bfloat16"
+    fmt: str = "e4m3"
+    axes: str = "both"
+    layout: str = "plain"
+    rounding: str = "rint"
+    activation: str = "silu"
+    variant: str = "none"  # gpt-oss, weighted, constrained or blocked
+    data: str = "normal"  # with one value in a hundred zeros, subnormals or nans
+    groups: int = 0  # their sizes grow from nothing to twice the mean
+    workers: int = 0
+
+    @property
+    def values(self) -> int:
+        return self.rows * self.cols
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """The whole bytes read and written for each of the M x N values."""
+        size = DTYPES[self.dtype]
+        if self.call == "dequantize":
+            return 1, size
+        if self.call in ("gate_gelu", "glu_quant"):
+            return 2 * size, 1
+        sides = (2 if self.axes == "both" else 1) * (2 if self.call == "backward" else 1)
+        inputs = {"mx": 1, "backward": 3}.get(self.call, 2)
+        return inputs * size, max(1, sides // 2 if self.fmt in ("e2m1", "e1m2") else sides)
+
+    def at(self, rows: int, cols: int) -> "Case":
+        return replace(self, rows=rows, cols=cols)
+
+    def __str__(self) -> str:
+        usual = DEFAULTS[self.call]
+        names = [field.name for field in fields(self) if field.name not in ("rows", "cols")]
+        unusual = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name) != getattr(usual, name)]
+        return " ".join([self.call, f"{self.rows}x{self.cols}", *unusual])
+
+
+DEFAULTS = {
+    case.call: case
+    for case in [
+        Case("dual_axis", layout="paired"),
+        Case("gate_gelu", dtype="float16", fmt="int8", activation="gelu_tanh"),
+        Case("mx"),
+        Case("glu_mx"),
+        Case("backward"),
+        Case("glu_quant", fmt="int8"),
+        Case("dequantize", axes="row"),
+    ]
+}
+HEADLINE = DEFAULTS["dual_axis"]
+
+
+def modes() -> Iterator[Case]:
+    """Every call in every dtype, format and layout."""
+    for dtype in DTYPES:
+        for fmt, layout in product(MX_FORMATS, LAYOUTS):
+            for call in ("mx", "glu_mx", "backward"):
+                yield Case(call, dtype=dtype, fmt=fmt, layout=layout)
+            for axes in ("row", "col"):
+                yield Case("dequantize", dtype=dtype, fmt=fmt, layout=layout, axes=axes)
+        for fmt, variant in product(["int8", "e4m3"], ["none", "blocked"]):
+            yield Case("glu_quant", dtype=dtype, fmt=fmt, variant=variant)
+        for activation, variant in product(["gelu_tanh", "gelu"], ["none", "constrained"]):
+            yield replace(DEFAULTS["gate_gelu"], dtype=dtype, activation=activation, variant=variant)
+
+
+def options() -> Iterator[Case]:
+    """The other settings, one at a time."""
+    for dtype, fmt in product(["bfloat16", "float16"], MX_FORMATS):
+        for rounding in ["rint", "floor", "round"] if fmt in ("e2m1", "e1m2") else ["rint"]:
+            yield replace(HEADLINE, dtype=dtype, fmt=fmt, rounding=rounding)
+    for call in ("glu_mx", "backward", "glu_quant"):
+        yield from (replace(DEFAULTS[call], activation=activation) for activation in ("gelu_tanh", "gelu"))
+        yield from (replace(DEFAULTS[call], variant=variant) for variant in ("gpt-oss", "weighted"))
+    for call, axes in product(["mx", "glu_mx", "backward"], ["row", "col"]):
+        yield Case(call, axes=axes)
+    for groups in (1, 8, 256):
+        yield replace(HEADLINE, groups=groups)
+        for call, layout in product(["mx", "glu_mx", "backward"], ["plain", "gemm"]):
+            yield Case(call, layout=layout, groups=groups)
+    for case in DEFAULTS.values():
+        yield from (replace(case, data=data) for data in ("zeros", "subnormals", "nans"))
+
+
+def at_every_shape(cases: list[Case]) -> Iterator[Case]:
+    for case, (rows, cols) in product(cases, MODEL_SHAPES + ODD_SHAPES):
+        if rows * cols <= MOST_VALUES and (cols % 2 == 0 or case.fmt not in ("e2m1", "e1m2")):
+            yield case.at(rows, cols)
+
+
+def sweep(full: bool) -> list[Case]:
+    """Without `full`, only each call's defaults meet every shape."""
+    usual = list(DEFAULTS.values())
+    settings = [*usual, *modes(), *options()]
+    cases = [
+        *settings,
+        *(case.at(**SMALL) for case in modes()),
+        *at_every_shape(settings if full else usual),
+        *(replace(case, workers=1) for case in usual),
+        *(replace(case, workers=1).at(rows, 2048) for case in usual for rows in (1, 8, 64)),
+    ]
+    return list(dict.fromkeys(cases))
