@@ -52,7 +52,7 @@ class Instruction:
 
 
 def cuobjdump(*arguments: str) -> str:
-    return subprocess.run(["cuobjdump", *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(["cuobjdump", *arguments], check=True, capture_output=True, text=True).stdout
 
 
 def parse(disassembly: str) -> list[Instruction]:

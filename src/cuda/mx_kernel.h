@@ -20,7 +20,8 @@ struct MxShared {
 // to keep memory busy.
 GQ_HD constexpr int resident_tiles(Dtype dtype, Stage stage) {
   if (stage == Stage::kGluBackward) return dtype == Dtype::kFloat32 ? 3 : 4;
-  return dtype == Dtype::kFloat32 ? 4 : kResidentTiles;
+  if (dtype == Dtype::kFloat32) return 4;
+  return stage == Stage::kGlu ? 5 : kResidentTiles;
 }
 
 // ---- Stages ----
@@ -42,9 +43,11 @@ GQ_DEVICE void activate_plain_swiglu(Plane<kDtype>* planes, const Source& source
   const int gate_plane = source.gate == GateSide::kRight ? 1 : 0;
   const uint8_t* gates = at + gate_plane * sizeof *planes;
   const uint8_t* ups = at + (1 - gate_plane) * sizeof *planes;
-  const int end = (tile.rows - own_row() + kSweepRows - 1) / kSweepRows * Plane<kDtype>::kSweepPitch;
-#pragma unroll 1
-  for (int offset = 0; offset < end; offset += Plane<kDtype>::kSweepPitch) {
+  const int rows = tile.rows - own_row();
+#pragma unroll
+  for (int row = 0; row < kBlock; row += kSweepRows) {
+    if (row >= rows) return;
+    const int offset = planes->offset(row);
     const Floats gate = widen<kDtype>(load<Chunk<kDtype>>(gates + offset));
     const Floats up = widen<kDtype>(load<Chunk<kDtype>>(ups + offset));
     store(at + offset,

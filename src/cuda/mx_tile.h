@@ -61,8 +61,8 @@ GQ_DEVICE uint32_t col_amax(Plane<kDtype>& plane) {
   return magnitude_bits(value_of<kDtype>(amax >> 16 * place, 0));
 }
 
-GQ_DEVICE float factor_for(uint8_t scale) {
-  return bit_cast<float>(scale_bits(static_cast<uint8_t>(2 * kScaleBias - scale)));
+GQ_DEVICE float factor_for(uint32_t scale) {
+  return bit_cast<float>(scale_bits((2 * kScaleBias - scale) & 0xFF));
 }
 
 // Writes the tile's scales and factors. Returns whether this thread met a NaN scale.
@@ -75,7 +75,7 @@ GQ_DEVICE bool make_scales(const MxJob& job, const GroupSpan& span, const Tile& 
   if (plan.row.wanted) {
     const int row = thread / kWarp * kSweepRows + thread % kSweepRows;
     const int block = thread % kWarp / kSweepRows;
-    const uint8_t scale = scale_byte(row_amax(plane, row, block), job.scale_carry, job.emax);
+    const uint32_t scale = scale_byte(row_amax(plane, row, block), job.scale_carry, job.emax);
     factors.row[row][block] = factor_for(scale);
     any_nan |= scale == kNanScale;
     if (row < tile.rows && block * kBlock < tile.cols) {
@@ -84,7 +84,7 @@ GQ_DEVICE bool make_scales(const MxJob& job, const GroupSpan& span, const Tile& 
     }
   }
   if (plan.col.wanted) {
-    const uint8_t scale = scale_byte(col_amax(plane), job.scale_carry, job.emax);
+    const uint32_t scale = scale_byte(col_amax(plane), job.scale_carry, job.emax);
     factors.col[thread] = factor_for(scale);
     any_nan |= scale == kNanScale;
     if (thread < tile.cols) {
@@ -148,17 +148,19 @@ GQ_DEVICE RunValues scaled(const RunValues& values, float factor) {
   return scaled(values, {splat(factor), splat(factor)});
 }
 
-// Encodes a run, and stores it from value `index` of `line`. Of the `count` values there are to store,
-// those past `inside` are padding. kE2M1 stands for both FP4 formats.
+template <Format kFormat>
+GQ_DEVICE uint8_t* code_address(OutLines data, CodePlace place) {
+  return data.line(place.line) + (place.index >> (values_per_byte(kFormat) - 1));
+}
+
+// Encodes and stores a run. Of the `count` values there are to store, those past `inside` are padding.
+// kE2M1 stands for both FP4 formats.
 template <Dtype kDtype, Format kFormat>
-GQ_DEVICE void store_run(const MxJob& job, RunValues run, Hazards hazards, uint8_t* line, int64_t index,
-                         int count, int inside = kRun) {
+GQ_DEVICE void store_run(const MxJob& job, RunValues run, Hazards hazards, uint8_t* to, int count,
+                         int inside = kRun) {
   if constexpr (kFormat != Format::kE2M1) {
     Wide codes = join(encode_fp8<kFormat>(run.low), encode_fp8<kFormat>(run.high));
-    if (!hazards.any) {
-      store(line + index, codes);
-      return;
-    }
+    if (!hazards.any) return store(to, codes);
     if (hazards.any_nan) {
       Words<2> low = slice<2>(codes, 0);
       Words<2> high = slice<2>(codes, 2);
@@ -167,18 +169,15 @@ GQ_DEVICE void store_run(const MxJob& job, RunValues run, Hazards hazards, uint8
       codes = join(low, high);
       keep_first_bits(codes, 8 * inside);
     }
-    store_bytes(line + index, codes, count);
+    store_bytes(to, codes, count);
   } else {
     if (hazards.any_nan) {
       const auto zero_nan = [](float value) { return isnan(value) ? 0.0F : value; };
       run = {each(zero_nan, run.low), each(zero_nan, run.high)};
     }
     const Words<2> codes = join(encode_fp4<kDtype>(job.fp4, run.low), encode_fp4<kDtype>(job.fp4, run.high));
-    if (hazards.any) {
-      store_bytes(line + (index >> 1), codes, count >> 1);
-    } else {
-      store(line + (index >> 1), codes);
-    }
+    if (!hazards.any) return store(to, codes);
+    store_bytes(to, codes, count >> 1);
   }
 }
 
@@ -186,12 +185,19 @@ GQ_DEVICE void store_run(const MxJob& job, RunValues run, Hazards hazards, uint8
 template <Format kFormat, Dtype kDtype>
 GQ_DEVICE void encode_across(const MxJob& job, const Tile& tile, Plane<kDtype>& plane, const Factors& factors,
                              bool with_col, Hazards hazards) {
+  constexpr int kRowsApart = kBlock / kRunsPerThread;
   const MxPlan& plan = job.plan;
-#pragma unroll 1
-  for (int i = 0; i < kRunsPerThread; ++i) {
-    const Run run = run_across(i);
-    if (run.row >= tile.rows || run.col >= tile.cols) return;
-    const uint8_t* at = plane.at(run.row, run.col);
+  const Run first = run_across(0);
+  const int count = tile.cols - first.col;
+  if (count <= 0) return;
+  const CodePlace place{tile.row + first.row, tile.col + first.col};
+  uint8_t* row_codes = code_address<kFormat>(plan.row.data, place);
+  uint8_t* col_codes = code_address<kFormat>(plan.col.data, place);
+  const uint8_t* at = plane.at(first.row, first.col);
+  const float* row_factor = &factors.row[first.row][first.col / kBlock];
+#pragma unroll
+  for (int row = 0; row < kBlock; row += kRowsApart) {
+    if (first.row + row >= tile.rows) return;
     RunValues values{widen<kDtype>(load<Chunk<kDtype>>(at)),
                      widen<kDtype>(load<Chunk<kDtype>>(at + sizeof(Chunk<kDtype>)))};
 #pragma unroll
@@ -199,16 +205,16 @@ GQ_DEVICE void encode_across(const MxJob& job, const Tile& tile, Plane<kDtype>& 
       keep_in_register(values.low.lane[lane]);
       keep_in_register(values.high.lane[lane]);
     }
-    const int64_t row = tile.row + run.row;
-    const int64_t col = tile.col + run.col;
-    if (plan.row.wanted) {
-      store_run<kDtype, kFormat>(job, scaled(values, factors.row[run.row][run.col / kBlock]), hazards,
-                                 plan.row.data.line(row), col, tile.cols - run.col);
-    }
+    if (plan.row.wanted)
+      store_run<kDtype, kFormat>(job, scaled(values, *row_factor), hazards, row_codes, count);
     if (with_col) {
-      store_run<kDtype, kFormat>(job, scaled(values, load<RunValues>(&factors.col[run.col])), hazards,
-                                 plan.col.data.line(row), col, tile.cols - run.col);
+      store_run<kDtype, kFormat>(job, scaled(values, load<RunValues>(&factors.col[first.col])), hazards,
+                                 col_codes, count);
     }
+    at += plane.offset(kRowsApart);
+    row_factor += kRowsApart * kTileBlocks;
+    row_codes += kRowsApart * plan.row.data.pitch;
+    col_codes += kRowsApart * plan.col.data.pitch;
   }
 }
 
@@ -230,7 +236,7 @@ GQ_DEVICE void encode_down(const MxJob& job, const GroupSpan& span, const Tile& 
     const CodePlace place =
         code_place(job.plan.geometry, Axes::kCol, span, tile.row + run.row, tile.col + run.col);
     store_run<kDtype, kFormat>(job, scaled(values, factors.col[run.col]), hazards,
-                               job.plan.col.data.line(place.line), place.index, kRun, tile.rows - run.row);
+                               code_address<kFormat>(job.plan.col.data, place), kRun, tile.rows - run.row);
   }
 }
 

@@ -30,8 +30,6 @@ struct Tile {
   GQ_DEVICE bool is_whole() const { return rows == kBlock && cols == kTileCols; }
 };
 
-// Shifts, because the compiler cannot know that these are never negative.
-static_assert(kBlock == 1 << 5);
 GQ_DEVICE int64_t first_block(const Tile& tile) { return tile.col >> 5; }
 GQ_DEVICE int64_t band_in(const GroupSpan& span, const Tile& tile) { return (tile.row - span.start) >> 5; }
 

@@ -32,15 +32,14 @@ GQ_HD constexpr uint32_t scale_carry(Format format, ScaleRule rule) {
 
 // `amax` is the largest of the block's magnitude_bits(), so a NaN wins.
 GQ_HD constexpr uint8_t scale_byte(uint32_t amax, uint32_t carry, int emax) {
-  if (amax >= kInfinityBits) return kNanScale;
   // Gives [2^-127, 2^-126) a mantissa like a normal binade's. All below it has byte 0.
-  if (amax < 0x800000) amax = greater(2 * amax, 0x800000U) - 0x800000;
-  return static_cast<uint8_t>(lesser(greater(static_cast<int>((amax + carry) >> 23) - emax, 0), 254));
+  const uint32_t spread = lesser(amax, greater(2 * amax, 0x800000U) - 0x800000);
+  const int finite = lesser(greater(static_cast<int>((spread + carry) >> 23) - emax, 0), 254);
+  return static_cast<uint8_t>(greater(finite, amax >= kInfinityBits ? kNanScale : 0));
 }
 
-GQ_HD constexpr uint32_t scale_bits(uint8_t byte) {
-  if (byte == kNanScale) return kNanBits;
-  return byte == 0 ? 0x400000 : uint32_t{byte} << 23;
+GQ_HD constexpr uint32_t scale_bits(uint32_t byte) {
+  return byte == kNanScale ? kNanBits : greater(byte << 23, 0x400000U);
 }
 
 GQ_HD uint8_t encode_mx(Format format, Rounding rounding, float value, uint8_t scale) {

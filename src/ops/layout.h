@@ -33,16 +33,19 @@ GQ_HD GroupSpan for_each_group(const Groups& groups, Visit visit) {
   return span;
 }
 
+// The offsets below shift where they could divide: a signed division costs a GPU several instructions.
+static_assert(kBlock == 1 << 5);
+
 // cuBLAS's layout for a matrix of scales that is `width` wide: tiles of 128 x 4.
 GQ_HD int64_t swizzle(int64_t r, int64_t c, int64_t width) {
-  return ((r >> 7) * ceil_div(width, 4) + (c >> 2)) * 512 + (r & 31) * 16 + (r >> 5 & 3) * 4 + (c & 3);
+  return ((r >> 7) * ((width + 3) >> 2) + (c >> 2)) * 512 + (r & 31) * 16 + (r >> 5 & 3) * 4 + (c & 3);
 }
 
 // The scales that a row has, padding included.
 GQ_HD int64_t row_scale_width(const MxGeometry& g) {
-  const int64_t blocks = ceil_div(g.cols, kBlock);
-  if (g.layout == Layout::kPlain) return blocks;
-  return g.layout == Layout::kPaired ? round_up(blocks, 2) : round_up(blocks, kSlabBlocks);
+  const int64_t blocks = (g.cols + kBlock - 1) >> 5;
+  const int64_t spare = g.layout == Layout::kPlain ? 0 : g.layout == Layout::kPaired ? 1 : kSlabBlocks - 1;
+  return (blocks + spare) & ~spare;
 }
 
 // `row` counts from the top of the matrix. In the gemm layout it may run on to the end of its slab.
@@ -54,9 +57,9 @@ GQ_HD int64_t row_scale_offset(const MxGeometry& g, const GroupSpan& span, int64
 // `band` counts from the top of the group. It may run on to the end of its pair (paired) or slab (gemm),
 // and in the gemm layout `col` may run on to a multiple of kSlab.
 GQ_HD int64_t col_scale_offset(const MxGeometry& g, const GroupSpan& span, int64_t band, int64_t col) {
-  if (g.layout == Layout::kPlain) return (span.start / kBlock + span.index + band) * g.cols + col;
+  if (g.layout == Layout::kPlain) return ((span.start >> 5) + span.index + band) * g.cols + col;
   if (g.layout == Layout::kPaired) {
-    return ((span.start / (2 * int64_t{kBlock}) + span.index + (band >> 1)) * g.cols + col) * 2 + (band & 1);
+    return (((span.start >> 6) + span.index + (band >> 1)) * g.cols + col) * 2 + (band & 1);
   }
   return span.slabs_before * kSlabBlocks * round_up(g.cols, kSlab) +
          swizzle(col, band, span.slabs() * kSlabBlocks);

@@ -14,7 +14,7 @@ static_assert(kBatch <= kMinRun);
 
 struct Float {
   // GCC copies a const object through memory, in pieces, unless it has a mutable member.
-mutable Floats v[kBatchVectors];
+  mutable Floats v[kBatchVectors];
 };
 
 #define GQ_FOR_EACH(i, step) _Pragma("GCC unroll 8") for (int64_t i = 0; (i) < kBatchVectors; (i) += (step))
