@@ -11,6 +11,7 @@ struct Scratch {
   alignas(kCacheLine) float scales[kMaxRun];
   alignas(kCacheLine) uint8_t scale_bytes[kSlabBlocks * kMaxRun];
   alignas(kCacheLine) uint8_t codes[kSlab * kCodePitch];
+  alignas(kCacheLine) uint8_t columns[kMaxRun * kSlab];
 };
 
 class TileDecoder {
@@ -36,7 +37,12 @@ class TileDecoder {
     const CodePlace place = code_place(g_, plan_.axis, tile.span, tile.row, tile.col);
     const InLines stored{plan_.side.data.line(place.line) + place.index / packed_, plan_.side.data.pitch};
     const OutLines turned{scratch.codes, kCodePitch};
-    if (column_major_) kernels_.transpose(stored, tile.cols, ceil_div(tile.rows, packed_), turned, false);
+    if (column_major_) {
+      // Columns are often a power of two apart, where they would push each other out of the cache.
+      const int64_t bytes = ceil_div(tile.rows, packed_);
+      kernels_.gather_lines(stored, tile.cols, bytes, {scratch.columns, kSlab});
+      kernels_.transpose({scratch.columns, kSlab}, tile.cols, bytes, turned, false);
+    }
 
     for (int64_t row = 0; row < tile.rows; ++row) {
       if (by_row) {

@@ -147,6 +147,8 @@ struct Kernels {
   void (*add)(const float* terms, int64_t count, float* sums);
   // Line i of `lines` becomes lines 2i and 2i + 1, the first in the low nibbles. Works on whole vectors.
   void (*pack_lines)(OutLines lines, int64_t count, int64_t bytes);
+  // Copies `count` lines that lie far apart. Writes whole vectors.
+  void (*gather_lines)(InLines from, int64_t count, int64_t bytes, OutLines to);
   // Turns `count` lines of `bytes` into `bytes` lines of `count`. Reads in runs of 16 bytes.
   void (*transpose)(InLines from, int64_t count, int64_t bytes, OutLines to, bool stream);
 };

@@ -71,6 +71,9 @@ GQ_DEVICE Floats if_less(const Floats& a, const Floats& b, const Floats& yes, co
   return each([](float x, float y, float p, float q) { return scalar::if_less(x, y, p, q); }, a, b, yes, no);
 }
 
+GQ_DEVICE Floats least(const Floats& a, const Floats& b) { return if_less(a, b, a, b); }
+GQ_DEVICE Floats most(const Floats& a, const Floats& b) { return if_less(b, a, a, b); }
+
 GQ_DEVICE Floats bits_to_exponent(const Floats& a) {
   return each([](float x) { return scalar::bits_to_exponent(x); }, a);
 }

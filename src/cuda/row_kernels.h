@@ -55,8 +55,7 @@ class ScaledEncoder {
       : format_(format), divisor_(divisor(scale)), inverse_(reciprocal(divisor_)) {}
 
   GQ_DEVICE Words<2> operator()(const Floats& values) const {
-    // In this range only quotients that encode as zeros can underflow, and they keep their signs.
-    const bool ordinary = divisor_ >= 0x1p-60F && divisor_ <= 0x1p120F;
+    const bool ordinary = has_safe_reciprocal(divisor_);
     const Floats quotients =
         ordinary
             ? each([this](float value) { return divide_by_reciprocal(value, divisor_, inverse_); }, values)

@@ -7,6 +7,7 @@
 //   magnitude(a)                |a|
 //   clamp_magnitude(a, bound)   a within ±bound; anything for a NaN
 //   if_less(a, b, yes, no)      a < b ? yes : no
+//   least(a, b), most(a, b)     the lesser or greater; b if they are equal or either is a NaN
 //   bits_to_exponent(a)         the float whose bits are a's, shifted left by 23
 // A template cannot do this job: vector code must be compiled under its instruction set's attributes.
 
@@ -85,12 +86,8 @@ GQ_RECIPE Tangent tangent_on(const Curve& curve) {
 }
 
 // Both keep a NaN.
-GQ_RECIPE Float cap(Float value, float limit) { return if_less(splat(limit), value, splat(limit), value); }
-
-GQ_RECIPE Float clamp(Float value, float limit) {
-  const Float capped = cap(value, limit);
-  return if_less(capped, splat(-limit), splat(-limit), capped);
-}
+GQ_RECIPE Float cap(Float value, float limit) { return least(splat(limit), value); }
+GQ_RECIPE Float clamp(Float value, float limit) { return most(splat(-limit), cap(value, limit)); }
 
 // Where glu.modified is false, both values of kModified give the same bits, and false is faster.
 template <Activation kActivation, bool kModified>

@@ -70,6 +70,10 @@ GQ_HD float float_scale(RowFormat format, uint32_t amax) {
 // A scale of 0 belongs to values that are, or round to, zeros.
 GQ_HD float divisor(float scale) { return scale == 0 ? 1.0F : scale; }
 
+// Whether a product with 1 / divisor, corrected once, encodes as the quotient does. In this range only
+// quotients that encode as zeros can underflow, and they keep their signs.
+GQ_HD bool has_safe_reciprocal(float divisor) { return divisor >= 0x1p-60F && divisor <= 0x1p120F; }
+
 GQ_HD int8_t encode_int8(float value) {
   if (magnitude_bits(value) > kInfinityBits) return 0;
   return static_cast<int8_t>(rintf(lesser(greater(value, -128.0F), 127.0F)));

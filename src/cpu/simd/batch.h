@@ -45,6 +45,17 @@ HWY_INLINE Float if_less(const Float& a, const Float& b, const Float& yes, const
   GQ_RETURN_EACH(hn::IfThenElse(a.v[i] < b.v[i], yes.v[i], no.v[i]));
 }
 
+// Only x86's minimum and maximum treat NaNs and zeros as the recipes ask.
+HWY_INLINE Float least(const Float& a, const Float& b) {
+  if constexpr (!HWY_ARCH_X86) return if_less(a, b, a, b);
+  GQ_RETURN_EACH(hn::Min(a.v[i], b.v[i]));
+}
+
+HWY_INLINE Float most(const Float& a, const Float& b) {
+  if constexpr (!HWY_ARCH_X86) return if_less(b, a, a, b);
+  GQ_RETURN_EACH(hn::Max(a.v[i], b.v[i]));
+}
+
 HWY_INLINE Float bits_to_exponent(const Float& a) {
   GQ_RETURN_EACH(hn::BitCast(df32, hn::ShiftLeft<23>(hn::BitCast(du32, a.v[i]))));
 }

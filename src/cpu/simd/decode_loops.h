@@ -23,12 +23,6 @@ constexpr std::array<uint8_t, 16> as_e5m2(Format fp4) {
 inline constexpr std::array<uint8_t, 16> kE2M1AsE5M2 = as_e5m2(Format::kE2M1);
 inline constexpr std::array<uint8_t, 16> kE1M2AsE5M2 = as_e5m2(Format::kE1M2);
 
-template <class D>
-HWY_INLINE hn::Vec<D> load_up_to(D d, const uint8_t* from, int64_t room) {
-  if (HWY_LIKELY(room >= static_cast<int64_t>(hn::MaxLanes(d)))) return hn::LoadU(d, from);
-  return hn::LoadN(d, from, static_cast<size_t>(room));
-}
-
 HWY_INLINE Words fp4_as_float16(Words nibbles, const std::array<uint8_t, 16>& table) {
   const Bytes index = hn::BitCast(du8, nibbles & words_of(15));
   return hn::ShiftLeft<8>(hn::BitCast(du16, lookup16(hn::LoadDup128(du8, table.data()), index)));

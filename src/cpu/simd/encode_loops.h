@@ -121,17 +121,28 @@ HWY_INLINE Bytes encode_quotients(const Float& quotients) {
   return E::poison(E::encode(fields, bytes_of(kScaleBias - floor_depth(Format::kE4M3))), fields.exponent);
 }
 
-template <RowFormat kFormat>
-void encode_scaled_as(const ScaledRow& shared_row) {
+// IEEE 754's quotients where has_safe_reciprocal(by), at half the cost of dividing. The residual is negated
+// so that a zero keeps its sign.
+HWY_INLINE Float divide_by_reciprocal(const Float& values, float by, float inverse) {
+  const Float estimate = values * splat(inverse);
+  GQ_RETURN_EACH(hn::NegMulAdd(hn::Set(df32, inverse),
+                               hn::MulSub(hn::Set(df32, by), estimate.v[i], values.v[i]), estimate.v[i]));
+}
+
+template <RowFormat kFormat, bool kByReciprocal>
+void encode_scaled_as(const ScaledRow& shared_row, const float* divisors, const float* inverses) {
   const ScaledRow row = shared_row;
   RowWriter::Staging staging;
   RowWriter out(row.out, row.count, kStepValues, row.stream, staging);
   Prefetcher prefetcher(row.prefetch, 0);
   for (int64_t col = 0; col < row.count; col += kStepValues) {
     prefetcher.step();
-    const Float by = splat(divisor(row.scales[static_cast<uint64_t>(col) / kWideBlock]));
+    const uint64_t block = static_cast<uint64_t>(col) / kWideBlock;
     GQ_FOR_STEP(i, kBytes) {
-      out.put(encode_quotients<kFormat>(load<Dtype::kFloat32>(row.values, col + i) / by), du8, col + i);
+      const Float values = load<Dtype::kFloat32>(row.values, col + i);
+      const Float quotients = kByReciprocal ? divide_by_reciprocal(values, divisors[block], inverses[block])
+                                            : values / splat(divisors[block]);
+      out.put(encode_quotients<kFormat>(quotients), du8, col + i);
     }
     out.reach(col + kStepValues);
   }
@@ -139,7 +150,18 @@ void encode_scaled_as(const ScaledRow& shared_row) {
 }
 
 inline void encode_scaled(RowFormat format, const ScaledRow& row) {
-  (format == RowFormat::kInt8 ? encode_scaled_as<RowFormat::kInt8> : encode_scaled_as<RowFormat::kE4M3>)(row);
+  using enum RowFormat;
+  float divisors[kMaxRun / kWideBlock];
+  float inverses[kMaxRun / kWideBlock];
+  bool safe = true;
+  for (int64_t block = 0; block * kWideBlock < row.count; ++block) {
+    divisors[block] = divisor(row.scales[block]);
+    inverses[block] = 1 / divisors[block];
+    safe &= has_safe_reciprocal(divisors[block]);
+  }
+  const auto loop = format == kInt8 ? (safe ? encode_scaled_as<kInt8, true> : encode_scaled_as<kInt8, false>)
+                                    : (safe ? encode_scaled_as<kE4M3, true> : encode_scaled_as<kE4M3, false>);
+  loop(row, divisors, inverses);
 }
 
 }  // namespace gatequant::cpu::HWY_NAMESPACE

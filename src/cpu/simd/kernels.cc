@@ -27,8 +27,8 @@ const Kernels GATEQUANT_KERNELS = {
     .zip_keys = simd::zip_keys,
     .add = simd::add,
     .pack_lines = simd::pack_lines,
+    .gather_lines = simd::gather_lines,
     .transpose = simd::transpose,
-
 };
 
 }  // namespace gatequant::cpu

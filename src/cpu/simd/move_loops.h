@@ -55,6 +55,17 @@ inline void pack_lines(OutLines lines, int64_t count, int64_t bytes) {
   }
 }
 
+inline void gather_lines(InLines from, int64_t count, int64_t bytes, OutLines to) {
+  constexpr int64_t kLinesAhead = 24;
+  for (int64_t line = 0; line < count; ++line) {
+    const uint8_t* later = from.line(lesser(line + kLinesAhead, count - 1));
+    prefetch(later, bytes + static_cast<int64_t>(reinterpret_cast<uintptr_t>(later) % kCacheLine));
+    for (int64_t i = 0; i < bytes; i += kBytes) {
+      hn::Store(load_up_to(du8, from.line(line) + i, bytes - i), du8, to.line(line) + i);
+    }
+  }
+}
+
 // 16 bytes from each of lines[0], lines[16], ...
 template <class D>
 HWY_INLINE hn::Vec<D> gather_runs(D d, const uint8_t* const* lines, int64_t offset) {

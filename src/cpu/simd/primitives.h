@@ -153,6 +153,12 @@ HWY_INLINE void put(hn::Vec<D> v, D d, uint8_t* to, bool stream) {
   }
 }
 
+template <class D>
+HWY_INLINE hn::Vec<D> load_up_to(D d, const uint8_t* from, int64_t room) {
+  if (HWY_LIKELY(room >= static_cast<int64_t>(hn::MaxLanes(d)))) return hn::LoadU(d, from);
+  return hn::LoadN(d, from, static_cast<size_t>(room));
+}
+
 // Stores as much of `v` as `room` allows.
 HWY_INLINE void put_up_to(Bytes v, uint8_t* to, int64_t room, bool stream) {
   if (HWY_LIKELY(room >= kBytes)) {

@@ -6,8 +6,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
 
-// A row of whole steps is written in place. Any other is staged, and so is one that should be streamed
-// but is not made of whole cache lines: its lines then follow a little behind the loop.
+// Whole steps are written in place, and a last short one is staged. So is all of a row that should be
+// streamed but is not made of whole cache lines: its lines then follow a little behind the loop.
 class RowWriter {
  public:
   // A loop writes kStepValues at a time, of up to 4 bytes each.
@@ -19,18 +19,18 @@ class RowWriter {
 
   // `step` is a power of two.
   HWY_INLINE RowWriter(uint8_t* row, int64_t bytes, int64_t step, bool stream, Staging& staging)
-      : row_(row),
-        bytes_(bytes),
-        head_(static_cast<int64_t>(-reinterpret_cast<uintptr_t>(row) % kCacheLine)) {
-    stream = stream && kHasStreaming && bytes >= 4 * kCacheLine;
-    const bool whole = (bytes & (step - 1)) == 0;
-    stream_in_place_ = stream && whole && head_ == 0 && bytes % kCacheLine == 0;
-    target_ = stream_in_place_ || (whole && !stream) ? row : staging.bytes;
-    if (stream && !stream_in_place_) {
-      streamed_ = head_;
-      __builtin_prefetch(row, 1);
-      __builtin_prefetch(row + bytes - 1, 1);
+      : row_(row), bytes_(bytes), staged_(staging.bytes), in_place_(bytes & -step) {
+    if (stream && kHasStreaming && bytes >= 4 * kCacheLine) {
+      const auto head = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(row) % kCacheLine);
+      stream_in_place_ = in_place_ == bytes && head == 0 && bytes % kCacheLine == 0;
+      if (!stream_in_place_) {
+        in_place_ = 0;
+        head_ = streamed_ = head;
+        __builtin_prefetch(row, 1);
+        __builtin_prefetch(row + bytes - 1, 1);
+      }
     }
+    target_ = in_place_ > 0 ? row : staged_;
   }
 
   template <class D>
@@ -39,14 +39,24 @@ class RowWriter {
   }
 
   // Says that the row's first `bytes` have been put.
-  HWY_INLINE void reach(int64_t bytes) { stream_up_to(bytes - kLag); }
+  HWY_INLINE void reach(int64_t bytes) {
+    if (HWY_LIKELY(bytes < in_place_)) return;
+    target_ = staged_;
+    stream_up_to(bytes - kLag);
+  }
 
   HWY_INLINE void finish() {
-    if (target_ == row_) return;
-    if (streamed_ == kNotStreaming) return copy(0, bytes_);
-    stream_up_to(bytes_);
-    copy(0, head_);
-    copy(streamed_, bytes_);
+    if (streamed_ != kNotStreaming) {
+      stream_up_to(bytes_);
+      copy(0, head_);
+      copy(streamed_, bytes_);
+    } else if (GQ_AVX512) {
+      // Masked stores are quicker, except beside a line that was streamed.
+      for (int64_t i = in_place_; i < bytes_; i += kBytes)
+        put_up_to(hn::LoadU(du8, staged_ + i), row_ + i, bytes_ - i, false);
+    } else if (in_place_ < bytes_) {
+      copy(in_place_, bytes_);
+    }
   }
 
  private:
@@ -55,15 +65,15 @@ class RowWriter {
   static constexpr int64_t kNotStreaming = INT64_MAX / 2;
 
   HWY_INLINE void stream_up_to(int64_t end) {
-    for (; HWY_UNLIKELY(streamed_ + kCacheLine <= end); streamed_ += kCacheLine) {
+    for (; streamed_ + kCacheLine <= end; streamed_ += kCacheLine) {
       for (int64_t i = 0; i < kCacheLine; i += kBytes) {
-        hn::Stream(hn::LoadU(du8, target_ + streamed_ + i), du8, row_ + streamed_ + i);
+        hn::Stream(hn::LoadU(du8, staged_ + streamed_ + i), du8, row_ + streamed_ + i);
       }
     }
   }
 
   HWY_INLINE void copy(int64_t begin, int64_t end) const {
-    copy_bytes(target_ + begin, end - begin, row_ + begin);
+    copy_bytes(staged_ + begin, end - begin, row_ + begin);
   }
 
   // Out of line, or GCC would use a string instruction that is slow to start.
@@ -73,9 +83,11 @@ class RowWriter {
 
   uint8_t* row_;
   int64_t bytes_;
-  int64_t head_;  // the bytes before the first whole cache line
+  uint8_t* staged_;
+  int64_t in_place_;  // the bytes that need no staging
   uint8_t* target_;
-  bool stream_in_place_;
+  bool stream_in_place_ = false;
+  int64_t head_ = 0;  // the bytes before the first whole cache line
   int64_t streamed_ = kNotStreaming;
 };
 
