@@ -81,9 +81,13 @@ class Results:
         def written(case: Case) -> float:
             return timings[case].bytes - case.values * case.traffic[0]
 
+        for isa, on_isa in self.from_c.items():
+            modes = [c for c in on_isa if c.call == "dual_axis" and c.values == HEADLINE.values and not c.workers]
+            ratios = {case: on_isa[case].seconds / on_isa[HEADLINE].seconds for case in modes}
+            yield f"The dual-axis operator's other modes against its default, on {isa}", ratios
         yield (
-            "Any other mode or large shape of the dual-axis operator, for each value",
-            self.costs(lambda c: HEADLINE if c.call == "dual_axis" and not c.workers else c, lambda c: c.values),
+            "Other shapes against the table's, for each value",
+            self.costs(lambda c: c.at(HEADLINE.rows, HEADLINE.cols), lambda c: c.values),
         )
         yield "`gemm` against `plain`", self.costs(lambda c: replace(c, layout="plain") if c.layout == "gemm" else c)
         yield (
