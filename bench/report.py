@@ -160,7 +160,7 @@ class Results:
         axes.invert_yaxis()
         axes.set_xlim(left=0)
         axes.set_xlabel("% of the memory limit; a dot for each setting and shape that is larger than the cache")
-        axes.legend(loc="lower left")
+        axes.legend(loc="upper left")
         figure.suptitle(describe_machine(), fontsize=10)
         figure.savefig(path, dpi=100)
 

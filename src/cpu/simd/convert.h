@@ -65,12 +65,9 @@ HWY_INLINE Words sticky_keys(Halves h) { return h.upper | hn::Min(h.lower, words
 // The roundings to bfloat16 keep a NaN only if its lower half is clear. Ours is: it comes from
 // a bfloat16 input, from one_nan(), or from an invalid operation.
 HWY_INLINE Words nearest_bfloat16(Halves h) {
-  const auto rounds_up = hn::OrAnd(h.lower, h.upper, words_of(1)) > words_of(0x8000);
-#if GQ_AVX512
-  return hn::MaskedAddOr(h.upper, rounds_up, h.upper, words_of(1));
-#else
-  return h.upper - hn::VecFromMask(du16, rounds_up);
-#endif
+  // The average's top bit is the carry of adding 0x7FFF.
+  return h.upper +
+         hn::ShiftRight<15>(hn::AverageRound(hn::OrAnd(h.lower, h.upper, words_of(1)), words_of(0x7FFE)));
 }
 
 HWY_INLINE Floats nearest_bfloat16(Floats v) {
