@@ -24,8 +24,9 @@ PACKAGE := $(VENV)/.gatequant
 TESTING := $(VENV)/.test
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
+HAS_NVCC := $(shell command -v nvcc)
 # The package in .venv gets CUDA only where there is a GPU to use it, and only for that GPU.
-HAS_GPU = $(shell command -v nvcc >/dev/null && nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+HAS_GPU = $(and $(HAS_NVCC),$(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes))
 PACKAGE_CUDA ?= $(if $(HAS_GPU),-DGATEQUANT_CUDA=ON;-DCMAKE_CUDA_ARCHITECTURES=native,-DGATEQUANT_CUDA=OFF)
 PACKAGE_SOURCES := CMakeLists.txt $(shell find bindings cmake include src -type f)
 
@@ -59,7 +60,7 @@ install: $(PACKAGE)
 demo: $(PACKAGE)
 	$(BIN)/python examples/demo.py
 
-test: test-cpp test-install test-python $(if $(shell command -v nvcc),test-cuda)
+test: test-cpp test-install test-python $(if $(HAS_NVCC),test-cuda)
 
 test-python: $(PACKAGE) $(TESTING)
 	$(BIN)/python -m pytest --quiet

@@ -20,7 +20,8 @@ template <class To, class From>
 GQ_HD To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  // The casts are for CUDA's pairs of halves, which are plain data with a copy constructor.
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
   return to;
 }
 

@@ -56,7 +56,7 @@ inline float __fmul_rd(float a, float b) {
   return nearest > exact ? std::nextafter(nearest, -INFINITY) : nearest;
 }
 
-inline __half2 __hfma2(__half2 a, __half2 b, __half2 c) {
+inline __half2 __hfma2(const __half2& a, const __half2& b, const __half2& c) {
   const auto fused = [](float x, float y, float z) { return __double2half(double{x} * y + z); };
   return {fused(a.x, b.x, c.x), fused(a.y, b.y, c.y)};
 }
