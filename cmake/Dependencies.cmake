@@ -69,5 +69,6 @@ macro(gatequant_find_gtest)
       URL_HASH SHA256=8ad598c73ad796e0d8280b082cebd82a630d73e73cd3c70057938a6501bba5d7
       SYSTEM)
     FetchContent_MakeAvailable(googletest)
+    target_compile_options(gtest PRIVATE -w)
   endif()
 endmacro()

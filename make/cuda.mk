@@ -14,7 +14,7 @@ test-cuda: $(TOOLS) $(VENV)/.cuda
 
 gpu-deps: $(TOOLS)
 	$(NEED_NVCC)
-	cmake -B build/gpu-deps --log-level=WARNING \
+	cmake -B build/gpu-deps -G Ninja --log-level=WARNING \
 	  -DGATEQUANT_TESTS=ON -DGATEQUANT_CUDA_TESTS=ON -DGATEQUANT_GTEST_FROM_SOURCE=ON
 	cmake --build build/gpu-deps --target gatequant_offline_dependencies
 

@@ -28,6 +28,7 @@ set_tests_properties(cuda_gpu PROPERTIES SKIP_RETURN_CODE 77)
 add_custom_target(gatequant_cuda_tests DEPENDS gatequant_cuda_emulated_test gatequant_cuda_gpu_test)
 
 # What check_gpu.sh needs on a machine with no network.
+FetchContent_GetProperties(googletest)
 if(googletest_SOURCE_DIR)
   add_custom_target(gatequant_offline_dependencies
     COMMAND "${CMAKE_COMMAND}" -E copy_directory "${GATEQUANT_HIGHWAY_INCLUDE}/hwy" "${GATEQUANT_DEPS_DIR}/offline/hwy"

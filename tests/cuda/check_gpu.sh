@@ -26,7 +26,12 @@ cmake -B "$build/native" --log-level=WARNING "${cmake_options[@]}" -DGATEQUANT_T
   -DGATEQUANT_GTEST_FROM_SOURCE=ON "-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$dependencies/googletest" >/dev/null
 cmake --build "$build/native" -j "$(nproc)" --target gatequant_cuda_gpu_test >/dev/null
 wait $package
-export PYTHONPATH=$build/site PYTHONUNBUFFERED=1
+
+# With -S, an editable install's import hook cannot put another build in this one's place.
+PYTHONPATH=$build/site$("$PYTHON" -c 'import sys; print(":".join(sys.path))')
+export PYTHONPATH PYTHONUNBUFFERED=1
+python=("$PYTHON" -S)
+"${python[@]}" -c 'import gatequant; assert gatequant.built_with_cuda()'
 
 if [ -n "$rehearse" ]; then
   check "a missing device" "$program" --gtest_brief=1 --gtest_filter='AnyMachine.*'
@@ -37,8 +42,8 @@ else
       "$program" --gtest_brief=1 --gtest_filter='*RandomCases*:*BrokenEnds*:*WholeTiles*:*AnyBlockCap*'
   done
 fi
-check "Python, pitfalls and graphs" "$PYTHON" -m pytest --quiet -p no:cacheprovider tests/python/test_cuda.py
-check speed "$PYTHON" bench/gpu.py ${rehearse:+"$rehearse"}
+check "Python, pitfalls and graphs" "${python[@]}" -m pytest --quiet -p no:cacheprovider tests/python/test_cuda.py
+check speed "${python[@]}" bench/gpu.py ${rehearse:+"$rehearse"}
 
 echo "== finished after $SECONDS s"
 if [ ${#failed[@]} -gt 0 ]; then
