@@ -15,6 +15,7 @@ endif
 PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
+USERS_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 # Without cached bytecode, each process that imports torch spends seconds compiling it.
 unexport PYTHONDONTWRITEBYTECODE

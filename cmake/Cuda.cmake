@@ -17,11 +17,11 @@ message(STATUS "CUDA back end: ${GATEQUANT_CUDA}")
 if(GATEQUANT_CUDA OR GATEQUANT_CUDA_TESTS)
   find_package(CUDAToolkit 12 REQUIRED)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # The last one's PTX serves later GPUs.
+    # sm_90's PTX serves the later GPUs that are not listed.
     if(CUDAToolkit_VERSION VERSION_LESS 12.8)
       set(architectures 80-real 89-real 90)
     else()
-      set(architectures 80-real 89-real 90-real 100-real 120)
+      set(architectures 80-real 89-real 90 100-real 120-real)
     endif()
     set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The GPUs to compile for")
   endif()

@@ -18,7 +18,8 @@ gpu-deps: $(TOOLS)
 	  -DGATEQUANT_TESTS=ON -DGATEQUANT_CUDA_TESTS=ON -DGATEQUANT_GTEST_FROM_SOURCE=ON
 	cmake --build build/gpu-deps --target gatequant_offline_dependencies
 
-# Installs nothing, so it has no prerequisites.
+# Installs nothing, and uses the machine's own tools.
+gpu-check: PATH := $(USERS_PATH)
 gpu-check:
 	$(NEED_NVCC)
 	$(call need,test -d $(DEPS)/hwy -a -d $(DEPS)/googletest,the folder that 'make gpu-deps' fills: copy it to $(DEPS) or set DEPS)

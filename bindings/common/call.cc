@@ -71,6 +71,12 @@ gq_tensor in_form(const Array& array, Form form, gq_dtype bytes_as) {
   return {array.data, array.dtype, array.device, 2, {rows.size, array.shape.back()}, {rows.stride, 1}};
 }
 
+std::string listed(std::span<const int64_t> sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += (text.empty() ? "[" : ", ") + std::to_string(size);
+  return text + "]";
+}
+
 // A large fresh output is otherwise faulted in 4 KiB at a time, which takes longer than computing it.
 void prefer_huge_pages([[maybe_unused]] const gq_tensor& fresh) {
 #ifdef MADV_HUGEPAGE
@@ -93,6 +99,22 @@ const gq_tensor* Call::input(const Array& array, Form form, gq_dtype bytes_as) {
   return &tensor;
 }
 
+void Call::match_leading_dimensions(const Array& array, Form form) {
+  const size_t others = form == Form::kFlat ? 0 : 1;
+  if (array.shape.size() < others + 2) return;
+  std::vector<int64_t> leading(array.shape.begin(), array.shape.end() - static_cast<ptrdiff_t>(others));
+  std::erase(leading, 1);
+  if (leading.size() < 2) return;
+  const char* name = parameters_[taken_ - 1].name;
+  if (leading_owner_ == nullptr) {
+    leading_ = std::move(leading);
+    leading_owner_ = name;
+  } else if (leading != leading_) {
+    fail(GQ_BAD_VALUE, name, " has leading dimensions ", listed(leading), ", but ", leading_owner_, " has ",
+         listed(leading_), ": they must be the same, or folded into one");
+  }
+}
+
 void Call::use_given(std::span<gq_tensor* const> outputs, std::span<const Array> given) {
   require(given.size() == outputs.size(), "out holds ", given.size(), " arrays, but this call makes ",
           outputs.size());
@@ -106,7 +128,7 @@ void Call::use_given(std::span<gq_tensor* const> outputs, std::span<const Array>
 }
 
 const gq_context* Call::provide(std::initializer_list<gq_tensor*> described) {
-  BoundedList<gq_tensor*, kMaxOutputs> outputs;
+  BoundedList<gq_tensor*, kMaxOutputs> outputs{};
   for (gq_tensor* tensor : described) {
     if (tensor->rank > 0) outputs.add(tensor);
   }

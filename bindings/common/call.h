@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <optional>
+#include <vector>
 
 #include "common/host.h"
 #include "common/names.h"
@@ -52,7 +53,9 @@ class Call {
   // Null for None.
   const gq_tensor* next_tensor(Form form, gq_dtype bytes_as = kUint8) {
     const Array* array = std::get_if<Array>(&arguments_[taken_++]);
-    return array != nullptr ? input(*array, form, bytes_as) : nullptr;
+    if (array == nullptr) return nullptr;
+    if (form == Form::kFlat || form == Form::kFoldedRows) match_leading_dimensions(*array, form);
+    return input(*array, form, bytes_as);
   }
 
   // A uint8 array counts as having the dtype `bytes_as`.
@@ -65,6 +68,8 @@ class Call {
   void check(gq_status status);
 
  private:
+  // Folding would hide a swap of batch and sequence between two arguments.
+  void match_leading_dimensions(const Array& array, Form form);
   void use_given(std::span<gq_tensor* const> outputs, std::span<const Array> given);
 
   Host& host_;
@@ -75,6 +80,9 @@ class Call {
   BoundedList<gq_tensor, 4> inputs_;
   BoundedList<std::pair<gq_dtype, std::string>, 4 + kMaxOutputs> foreign_dtypes_;
   gq_context context_{};
+  // Of the first argument that has several, without those of size 1.
+  std::vector<int64_t> leading_;
+  const char* leading_owner_ = nullptr;
 };
 
 }  // namespace gatequant::bindings

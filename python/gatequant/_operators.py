@@ -34,6 +34,7 @@ def gate_gelu_quant(
 
     With `constrain`, the product is clamped to ±`clamp_value` before it is scaled.
     """
+    _refuse_none("constrain", constrain)
     arguments = (x, scale, constrain, clamp_value, approximate)
     result: Array = run("gate_gelu_quant", arguments, None if out is None else [out])
     return result if out is None else out
@@ -56,6 +57,7 @@ def swiglu_mx_quant_with_dual_axis(
     40 or "e2m1", 41 or "e1m2", or a dtype. `group_index` holds each group's end row; column blocks restart
     there. `scale_alg` 0 is OCP's scale rule and 1 is cuBLAS's.
     """
+    _refuse_none("activate_left", activate_left)
     if type(dst_type) is not int:
         dst_type = _dst_type_number(dst_type)
     if group_index is not None:
@@ -162,6 +164,12 @@ def glu_quant(
     return ScaledRows(*out)
 
 
+def _refuse_none(name: str, flag: bool | None) -> None:
+    """torch would take None for False."""
+    if flag is None:
+        raise TypeError(f"{name} is None, but must be a bool")
+
+
 def _dst_type_number(dst_type: object) -> int:
     if isinstance(dst_type, (int, np.integer)):
         return int(dst_type)
@@ -190,6 +198,13 @@ def _arrays_of(pair: MxPair[Any], axes: str) -> list[Any]:
         if col.unpadded_ends is not None:
             arrays.append(col.group_ends)
     return arrays if pair.row_weight_grad is None else [*arrays, pair.row_weight_grad]
+
+
+def _redescribe(side: MxTensor[Any] | None, now: MxTensor[Any] | None) -> None:
+    """Overwritten memory may now hold other groups, or another format of the same size."""
+    if side is not None and now is not None:
+        side.shape, side.fmt, side.layout = now.shape, now.fmt, now.layout
+        side.group_ends, side.unpadded_ends = now.group_ends, now.unpadded_ends
 
 
 def _run_mx(
@@ -224,4 +239,8 @@ def _run_mx(
         col = MxTensor(next(rest), next(rest), shape, name, "col", layout, ends)
         if layout == "gemm" and ends is not None:
             col.group_ends, col.unpadded_ends = next(rest), ends
-    return MxPair(row, col, next(rest, None))
+    if out is None:
+        return MxPair(row, col, next(rest, None))
+    _redescribe(out.row, row)
+    _redescribe(out.col, col)
+    return out

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-from gatequant._hosts import dtype_name, run
+from gatequant._hosts import dtype_name, format_name, run
 
 if TYPE_CHECKING:
     import numpy as np
@@ -49,8 +49,20 @@ class MxTensor(Generic[Array]):
     def dequantize(self, dtype: object = "float32", *, out: Array | None = None) -> Array:
         """The unpadded matrix, as float32, float16 or bfloat16. `dtype` is a dtype or its name."""
         ends = self.group_ends if self.unpadded_ends is None else self.unpadded_ends
+        if ends is not None and self.unpadded_ends is None and (self.layout, self.axis) == ("gemm", "col"):
+            raise ValueError("unpadded_ends is None, but the gemm layout's column side needs it beside group_ends")
         rows, cols = self.shape
-        arguments = (self.data, self.scales, rows, cols, self.fmt, self.axis, self.layout, ends, dtype_name(dtype))
+        arguments = (
+            self.data,
+            self.scales,
+            rows,
+            cols,
+            format_name(self.fmt),
+            self.axis,
+            self.layout,
+            ends,
+            dtype_name(dtype),
+        )
         result: Array = run("mx_dequantize", arguments, None if out is None else [out])
         return result if out is None else out
 

@@ -27,6 +27,10 @@ for _op in (*OPERATORS.values(), *OPERATORS_INTO.values()):
     _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
 
 
+class _OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
+    """Training loops catch torch's kind."""
+
+
 def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Tensor] | None) -> Any:
     if type(arguments[0]) is not Tensor and "torch.distributed.tensor" in sys.modules:
         import gatequant.distributed  # noqa: F401  (registers the DTensor rules; slow to import)
@@ -53,7 +57,7 @@ def _with_its_kind(error: RuntimeError) -> Exception:
     """torch reports a refused call, and an argument that does not fit the schema, as a RuntimeError."""
     failure = _native.take_torch_failure()
     if failure is not None and str(failure) in str(error):
-        return failure
+        return _OutOfMemoryError(str(failure)) if isinstance(failure, MemoryError) else failure
     if "Expected a value of type" in str(error):
         return TypeError(str(error).splitlines()[0])
     return error

@@ -61,7 +61,7 @@ GQ_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory")
 
 // ---- Arithmetic ----
 
-// 1 / value, correctly rounded for values in [1, 2^126]; 0 or NaN above. These are the instructions of
+// 1 / value, correctly rounded for values in [2^-60, 2^126]; 0 or NaN above. These are the instructions of
 // __frcp_rn() without its branch on the exponent.
 GQ_DEVICE float reciprocal(float value) {
   float estimate;
@@ -143,6 +143,7 @@ inline Failure launch_kernel(const void* kernel, void* arguments, dim3 grid, int
   }
   if (switches) cudaSetDevice(callers_device);
   if (error == cudaSuccess) return nullptr;
+  cudaGetLastError();  // it is reported here, and a later check must not find it
   thread_local std::array<char, 256> message;
   std::snprintf(message.data(), message.size(), "CUDA could not run on cuda:%d: %s (%s)",
                 execution.device_index, cudaGetErrorString(error), cudaGetErrorName(error));

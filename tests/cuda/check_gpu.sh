@@ -36,6 +36,7 @@ python=("$PYTHON" -S)
 if [ -n "$rehearse" ]; then
   check "a missing device" "$program" --gtest_brief=1 --gtest_filter='AnyMachine.*'
 else
+  "${python[@]}" -c 'import torch; assert torch.cuda.is_available(), "this torch cannot use the GPU"'
   check "bytes against the reference" "$program" --gtest_brief=1
   for tool in memcheck racecheck; do
     check "$tool" env GATEQUANT_TEST_CASES=30 timeout 90 compute-sanitizer --tool $tool --error-exitcode 1 \

@@ -41,9 +41,9 @@ class GpuMemory final : public DeviceMemory {
   std::vector<void*> allocations_;
 };
 
-// Every float in [1, 2^126].
+// Every float in [2^-60, 2^126].
 __global__ void count_wrong_reciprocals(int* wrong) {
-  for (uint32_t bits = 0x3F800000 + blockIdx.x * blockDim.x + threadIdx.x; bits <= 0x7E800000;
+  for (uint32_t bits = 0x21800000 + blockIdx.x * blockDim.x + threadIdx.x; bits <= 0x7E800000;
        bits += gridDim.x * blockDim.x) {
     const auto value = bit_cast<float>(bits);
     if (cuda::reciprocal(value) != __fdiv_rn(1, value)) atomicAdd(wrong, 1);

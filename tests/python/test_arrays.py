@@ -208,3 +208,19 @@ except TypeError as error:
     codes, message = run_python(code).splitlines()
     assert codes == "[[127]]"
     assert "needs torch 2.11 or later, not 2.9.1" in message
+
+
+@pytest.mark.parametrize("layout", ["plain", "paired", "gemm"])
+@pytest.mark.parametrize("host", [torch.clone, to_numpy], ids=["torch", "numpy"])
+def test_a_reused_pair_takes_on_the_new_group_ends(host, layout):
+    x = host(randn(70, 128))
+    pair = gq.glu_mx_quant(x, group_ends=[10, 70], layout=layout)
+    sides = list(pair)
+    assert gq.glu_mx_quant(x, group_ends=[40, 70], layout=layout, out=pair) is pair
+    for side, fresh in zip(sides, gq.glu_mx_quant(x, group_ends=[40, 70], layout=layout), strict=True):
+        assert_same(side.dequantize(), fresh.dequantize())
+
+
+def test_wrapped_blocks_take_a_dtype_as_their_format():
+    row = gq.mx_quant(randn(4, 64)).row
+    assert_same(gq.MxTensor(row.data, row.scales, row.shape, row.data.dtype).dequantize(), row.dequantize())

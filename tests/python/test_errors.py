@@ -158,5 +158,33 @@ def test_outputs_that_cannot_be_allocated():
     for x in (X[:1].expand(2**46, 8), np.broadcast_to(to_numpy(X[:1]), (2**46, 8))):
         with pytest.raises(MemoryError):
             gq.mx_quant(x)
+    with pytest.raises(torch.OutOfMemoryError):
+        gq.mx_quant(X[:1].expand(2**46, 8))
     with pytest.raises(ValueError, match=r"2\^50"):
         gq.mx_quant(X[:1].expand(2**58, 8))
+
+
+@each_host
+def test_none_is_not_a_flag(host):
+    with pytest.raises(TypeError, match="activate_left is None"):
+        DUAL(host(X), activate_left=None)
+    with pytest.raises(TypeError, match="constrain is None"):
+        GELU(host(X), host(ONES), constrain=None)
+
+
+@each_host
+def test_leading_dimensions_must_agree(host):
+    x = host(randn(2, 3, 8))
+    with pytest.raises(ValueError, match=r"x has leading dimensions \[2, 3\], but grad has \[3, 2\]"):
+        BACKWARD(host(randn(3, 2, 4)), x)
+    with pytest.raises(ValueError, match=r"row_weight has leading dimensions \[3, 2\], but x has \[2, 3\]"):
+        gq.glu_quant(x, row_weight=host(torch.ones(3, 2)))
+    for grad_shape, weight_shape in [((6, 4), (2, 3, 1)), ((2, 3, 4), (6,)), ((1, 2, 3, 4), (2, 3))]:
+        result = BACKWARD(host(randn(*grad_shape)), x, row_weight=host(torch.ones(weight_shape)))
+        assert result.row.shape == (6, 8)
+
+
+def test_padded_columns_need_their_unpadded_ends():
+    col = gq.mx_quant(randn(128, 64), layout="gemm", group_ends=[10, 70]).col
+    with pytest.raises(ValueError, match="unpadded_ends is None"):
+        dataclasses.replace(col, unpadded_ends=None).dequantize()

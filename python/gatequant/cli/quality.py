@@ -24,6 +24,7 @@ BAND_ELEMENTS = 1 << 17  # what is measured at a time, so that it stays in cache
 EXACT_ACTIVATIONS = {
     "silu": lambda gate: gate / (1 + np.exp(-gate)),
     "gelu_tanh": lambda gate: gate / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))),
+    "gelu": lambda gate: gate / 2 * np.vectorize(math.erfc, otypes=[float])(-gate / math.sqrt(2)),
 }
 
 

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from gatequant.cli.console import CommandError, counted, print_table
-from gatequant.cli.files import TensorFile, replacing
+from gatequant.cli.files import Array, TensorFile, replacing
 from gatequant.cli.quality import AXES, EXACT_ACTIVATIONS, Measurement, Quality, Setting, measure
 
 PLOT_TYPES = (".png", ".svg", ".pdf")
@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activation", choices=EXACT_ACTIVATIONS, help="the tensors are gate and up halves: apply this first"
     )
     parser.add_argument("--gate", choices=["left", "right"], help="the half that is activated (default: left)")
-    parser.add_argument("--group-index", metavar="NAME", help="default: group_index, if it is there; '' for none")
+    parser.add_argument(
+        "--group-index", metavar="NAME", help="default: group_index, if it is there; '' for none"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE", help=f"also draw the figures: {', '.join(PLOT_TYPES)}")
     parser.set_defaults(main=main)
 
@@ -47,6 +49,12 @@ def print_measurement(measurement: Measurement) -> None:
         print(f"  no {fmt}: {reason}")
 
 
+def covered_by(ends: Array, file: TensorFile) -> list[str]:
+    """The matrices whose last row is the last group's."""
+    shapes = {name: entry["shape"] for name, entry in file.entries.items()}
+    return [name for name, shape in shapes.items() if len(shape) >= 2 and math.prod(shape[:-1]) in ends.flat[-1:]]
+
+
 def report(file: TensorFile, args: argparse.Namespace) -> dict[str, dict[Setting, Quality]]:
     names = args.tensor or [
         name
@@ -58,10 +66,14 @@ def report(file: TensorFile, args: argparse.Namespace) -> dict[str, dict[Setting
     for name in names:
         file.entry(name, "--tensor")
     groups = "group_index" if args.group_index is None and "group_index" in file.entries else args.group_index
-    ends = file.read(groups, "--group-index") if groups else None
+    all_ends = file.read(groups, "--group-index") if groups else None
+    owners = names
+    if args.group_index is None and all_ends is not None:
+        owners = covered_by(all_ends, file) or names
 
     measured = {}
     for name in names:
+        ends = all_ends if name in owners else None
         try:
             measurement = measure(name, file.read(name, "--tensor"), ends, args.activation, args.gate or "left")
         except (TypeError, ValueError) as error:

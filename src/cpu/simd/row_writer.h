@@ -65,7 +65,7 @@ class RowWriter {
   static constexpr int64_t kNotStreaming = INT64_MAX / 2;
 
   HWY_INLINE void stream_up_to(int64_t end) {
-    for (; streamed_ + kCacheLine <= end; streamed_ += kCacheLine) {
+    for (; kHasStreaming && streamed_ + kCacheLine <= end; streamed_ += kCacheLine) {
       for (int64_t i = 0; i < kCacheLine; i += kBytes) {
         hn::Stream(hn::LoadU(du8, staged_ + streamed_ + i), du8, row_ + streamed_ + i);
       }

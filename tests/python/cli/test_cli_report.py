@@ -30,13 +30,16 @@ def test_counts_on_a_known_block(command):
     assert figures["e4m3", "rceil"] == ["exact", "0.000%", "0.000%"] * 2
 
 
-@pytest.mark.parametrize(("activation", "gate"), [(None, None), ("silu", "left"), ("gelu_tanh", "right")])
+@pytest.mark.parametrize(
+    ("activation", "gate"), [(None, None), ("silu", "left"), ("gelu_tanh", "right"), ("gelu", "left")]
+)
 def test_bands_and_groups_give_the_whole_matrix_figures(command, inputs, monkeypatch, activation, gate):
     monkeypatch.setattr(quality, "BAND_ELEMENTS", 1)
     x = inputs["x"]
     figures = table(command("report in" + (f" --activation {activation} --gate {gate}" if activation else "")))
     left, right = x.double().chunk(2, dim=1)
     exact = {None: x.double(), "silu": F.silu(left) * right, "gelu_tanh": F.gelu(right, approximate="tanh") * left}
+    exact["gelu"] = F.gelu(left) * right
     for (fmt, rule), cells in figures.items():
         mx = dict(fmt=fmt, scale_rule=rule, group_ends=ENDS)
         pair = gq.glu_mx_quant(x, activation=activation, gate=gate, **mx) if activation else gq.mx_quant(x, **mx)
@@ -85,3 +88,9 @@ def test_refusals(command, monkeypatch):
     assert "cannot write absent/figure.png" in command.refuses("report in --plot absent/figure.png")
     monkeypatch.setitem(sys.modules, "gatequant.cli.plot", None)
     assert "needs matplotlib" in command.refuses("report in --plot figure.png")
+
+
+def test_unnamed_groups_apply_only_to_matrices_that_they_cover(command, inputs):
+    save_file(inputs | {"short": inputs["x"][:5].clone(), "tall": inputs["x"].repeat(2, 1)}, "several")
+    titles = [line for line in command("report several").splitlines() if "no activation" in line]
+    assert ["groups" in title for title in titles] == [False, False, True]
