@@ -20,9 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activation", choices=EXACT_ACTIVATIONS, help="the tensors are gate and up halves: apply this first"
     )
     parser.add_argument("--gate", choices=["left", "right"], help="the half that is activated (default: left)")
-    parser.add_argument(
-        "--group-index", metavar="NAME", help="default: group_index, if it is there; '' for none"
-    )
+    parser.add_argument("--group-index", metavar="NAME", help="default: group_index, if it is there; '' for none")
     parser.add_argument("--plot", type=Path, metavar="FILE", help=f"also draw the figures: {', '.join(PLOT_TYPES)}")
     parser.set_defaults(main=main)
 

@@ -120,6 +120,10 @@ GQ_INSTRUCTION(U8, "vgf2p8affineqb.512", vgf2p8affineqb, U8 v, U8 matrices, uint
   });
 }
 
+GQ_INSTRUCTION(U16, "pavg.w.512", vpavgw, U16 a, U16 b) {
+  return each<U16>([&](unsigned i) { return (a[i] + b[i] + 1) / 2; });
+}
+
 GQ_INSTRUCTION(F32, "min.ps.512", vminps, F32 a, F32 b) { return a < b ? a : b; }
 GQ_INSTRUCTION(F32, "max.ps.512", vmaxps, F32 a, F32 b) { return a > b ? a : b; }
 
