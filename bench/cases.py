@@ -119,6 +119,9 @@ def sweep(full: bool) -> list[Case]:
         *(case.at(**SMALL) for case in modes()),
         *at_every_shape(settings if full else usual),
         *(replace(case, workers=1) for case in usual),
-        *(replace(case, workers=1).at(rows, 2048) for case in usual for rows in (1, 8, 64)),
+        *(
+            replace(case, workers=workers).at(rows, 2048)
+            for case, rows, workers in product([*usual, Case("mx", layout="gemm")], [1, 8, 32, 64], [0, 1])
+        ),
     ]
     return list(dict.fromkeys(cases))

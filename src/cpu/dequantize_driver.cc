@@ -79,7 +79,7 @@ class TileDecoder {
 void drive(const Kernels& kernels, const DequantizePlan& plan, const gq_context& context) {
   const MxGeometry& g = plan.geometry;
   const TileDecoder decoder(kernels, plan);
-  Workers workers(context, g.rows * g.cols);
+  Workers workers(context, g.rows * g.cols / 2);  // there is no activation
   const GroupTiles tiles(g, g.cols, kMaxRun, decoder.is_column_major() ? Walk::kDown : Walk::kAcross,
                          workers);
   GapFiller gaps;

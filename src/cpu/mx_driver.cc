@@ -69,7 +69,7 @@ class MxWorker {
            .keys = lead_.keys(strip, row),
            .later = later,
            .twin_count = twin_cols,
-           .twin_keys = twin_.keys(strip, row),
+           .twin_keys = twin_cols > 0 ? twin_.keys(strip, row) : KeyRow{},
            .weight_sums = plan_.row_weight_grad != nullptr ? scratch_.weight_sums[row] : nullptr});
     }
     lead_.close(strip);
@@ -103,7 +103,8 @@ void drive(const Kernels& kernels, const MxPlan& plan, const gq_context& context
   const MxPipeline pipeline{kernels, plan, kernels.encoders(g.format, plan.rounding),
                             exceeds_cache(values * bytes_per_value)};
   const KeyMaker key_maker(kernels, plan.source);
-  Workers workers(context, values + gaps.bytes() / 8);
+  // Half of a value's cost is its activation, which gives two values in the backward pass.
+  Workers workers(context, (plan.source.stage == Stage::kGlu ? values : values / 2) + gaps.bytes() / 8);
 
   const bool by_stack = plan.row_weight_grad != nullptr;
   // See ColumnWriter.

@@ -122,6 +122,11 @@ TEST(Backend, EmptyRaggedAndShortGroups) {
   }
 }
 
+// The CPU takes both halves' gradients in one tile, and here only the last tile has no right half.
+TEST(Backend, GradientsWhoseHalvesEndInDifferentTiles) {
+  EXPECT_TRUE(matches_reference({.call = Call::kGluBackwardMx, .rows = 32, .cols = 7170, .max_workers = 1}));
+}
+
 TEST(Backend, ManyGroups) {
   Case c{.rows = 3000, .cols = 34};
   for (int64_t g = 1; g <= 1100; ++g) c.group_ends.push_back(g * g * c.rows / 1100 / 1100);
