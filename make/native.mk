@@ -16,7 +16,7 @@ run_tests = ctest --test-dir build/$(1) -j $(JOBS) --output-on-failure --no-test
 
 # The vector loops take most of this build's time, so it leaves out those that the machine cannot run.
 SANITIZE_OPTIONS = -DGATEQUANT_FUZZ=ON -DGATEQUANT_AVX512=$(shell grep -qs avx512bw /proc/cpuinfo && echo ON || echo OFF)
-FUZZER = build/sanitize/tests/cpp/gatequant_fuzz -max_len=256 -len_control=0 -timeout=60 -artifact_prefix=build/
+FUZZER = build/sanitize/tests/cpp/gatequant_fuzz -max_len=256 -len_control=0 -timeout=60 -print_funcs=0 -artifact_prefix=build/
 
 test-cpp test-install test-sanitize test-threads fuzzer test-large test-arm test-avx512: $(TOOLS)
 
