@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import torch
+from calls import as_numpy
 from timing import Call, race
 
 import gatequant as gq
@@ -32,7 +32,7 @@ def tiny_calls(x: Any, grad: Any, scale: Any) -> dict[str, Call]:
 def tiny_input() -> None:
     x = torch.randn(1, 128).bfloat16()
     grad, scale = x[:, :64], torch.ones(64)
-    array = x.float().numpy().astype(ml_dtypes.bfloat16)
+    array = as_numpy(x)
     with_torch = race({"add": lambda: torch.add(grad, grad)} | tiny_calls(x, grad, scale), 0.01, 15)
     with_numpy = race(tiny_calls(array, array[:, :64], scale.numpy()), 0.01, 15)
     add = with_torch["add"]
@@ -75,7 +75,7 @@ def between_products(rows: int, cols: int, operator: Callable[[torch.Tensor], ob
 
 def fresh_outputs() -> None:
     x = torch.randn(8192, 2 * 7168, dtype=torch.bfloat16)
-    array = x.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    array = as_numpy(x)
     print("8192 x 7168, dual-axis, default allocator")
     matrix: Any
     for host, matrix in (("torch", x), ("NumPy", array)):

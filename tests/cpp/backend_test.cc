@@ -8,9 +8,6 @@ namespace gatequant::test {
 namespace {
 
 constexpr std::array kDtypes = {GQ_BFLOAT16, GQ_FLOAT16, GQ_FLOAT32};
-constexpr std::array kLayouts = {GQ_LAYOUT_PLAIN, GQ_LAYOUT_PAIRED, GQ_LAYOUT_GEMM};
-constexpr std::array kCalls = {Call::kMx,       Call::kGluMx,    Call::kGluBackwardMx,
-                               Call::kGateGelu, Call::kGluQuant, Call::kDequantize};
 
 uint64_t setting(const char* name, uint64_t otherwise) {
   const char* text = std::getenv(name);
@@ -38,16 +35,13 @@ class EachCall : public testing::TestWithParam<Call> {
     }
   }
 
-  static Case sized(int64_t rows, int64_t cols) {
-    Case c{.call = GetParam(), .rows = rows, .cols = cols};
-    if (c.call == Call::kDequantize) c.mx.axes = GQ_AXES_COL;
-    return c;
-  }
+  static Case sized(int64_t rows, int64_t cols) { return test::sized(GetParam(), rows, cols); }
 };
 
 TEST_P(EachCall, RandomCases) { check_random_cases(1, 200, 300); }
 TEST_P(EachCall, RandomWideCases) { check_random_cases(10, 40, 5000); }
 TEST_P(EachCall, RandomTallCases) { check_random_cases(10, 1200, 80); }
+TEST_P(EachCall, RandomCasesForSeveralWorkers) { check_random_cases(20, 400, 1500); }
 
 TEST_P(EachCall, EmptyShapes) {
   for (const auto& [rows, cols] : {std::pair{0, 0}, {0, 70}, {70, 0}}) {

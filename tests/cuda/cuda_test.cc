@@ -8,16 +8,6 @@
 namespace gatequant::test {
 namespace {
 
-constexpr std::array kLayouts = {GQ_LAYOUT_PLAIN, GQ_LAYOUT_PAIRED, GQ_LAYOUT_GEMM};
-constexpr std::array kCalls = {Call::kMx,       Call::kGluMx,    Call::kGluBackwardMx,
-                               Call::kGateGelu, Call::kGluQuant, Call::kDequantize};
-
-Case sized(Call call, int64_t rows, int64_t cols) {
-  Case c{.call = call, .rows = rows, .cols = cols};
-  if (call == Call::kDequantize) c.mx.axes = GQ_AXES_COL;
-  return c;
-}
-
 // Guarded tensors that are marked as a GPU's, so that planning does not read their group ends.
 class DeviceTensors {
  public:

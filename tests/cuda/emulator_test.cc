@@ -19,8 +19,7 @@ const char* run_warp(Kernel kernel) {
 
 // Between them, these reach every barrier with more work for the block to do after it.
 bool all_kernels_match() {
-  for (const Call call :
-       {Call::kGluMx, Call::kGluBackwardMx, Call::kMx, Call::kGateGelu, Call::kGluQuant, Call::kDequantize}) {
+  for (const Call call : kCalls) {
     for (const auto& [cols, blocks] : {std::pair{300, 1}, {45, 2}}) {
       Case c{.call = call,
              .rows = 70,

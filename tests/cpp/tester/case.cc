@@ -89,6 +89,12 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
   return out;
 }
 
+Case sized(Call call, int64_t rows, int64_t cols) {
+  Case c{.call = call, .rows = rows, .cols = cols};
+  if (call == Call::kDequantize) c.mx.axes = GQ_AXES_COL;
+  return c;
+}
+
 Case random_case(Call call, uint64_t seed, int64_t max_rows, int64_t max_cols) {
   Random random(seed * 8 + static_cast<uint64_t>(call));
   Case c{.call = call, .dtype = random.pick({GQ_BFLOAT16, GQ_FLOAT16, GQ_FLOAT32}), .seed = seed};

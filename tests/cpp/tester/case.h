@@ -1,6 +1,7 @@
 // One call, with all that is needed to make its inputs again.
 #pragma once
 
+#include <array>
 #include <iosfwd>
 #include <span>
 #include <vector>
@@ -11,6 +12,10 @@
 namespace gatequant::test {
 
 enum class Call : uint8_t { kMx, kGluMx, kGluBackwardMx, kGateGelu, kGluQuant, kDequantize };
+
+inline constexpr std::array kLayouts = {GQ_LAYOUT_PLAIN, GQ_LAYOUT_PAIRED, GQ_LAYOUT_GEMM};
+inline constexpr std::array kCalls = {Call::kMx,       Call::kGluMx,    Call::kGluBackwardMx,
+                                      Call::kGateGelu, Call::kGluQuant, Call::kDequantize};
 
 enum class Data : uint8_t {
   kNormal,
@@ -47,6 +52,9 @@ struct Case {
 };
 
 std::ostream& operator<<(std::ostream& out, const Case& c);
+
+// A valid case with the default options.
+Case sized(Call call, int64_t rows, int64_t cols);
 
 // Draws the shape, data, groups and every option that `call` takes.
 Case random_case(Call call, uint64_t seed, int64_t max_rows, int64_t max_cols);
