@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import gatequant as gq
 from gatequant.cli import bench, compare, info, report, run
-from gatequant.cli.console import CommandError
+from gatequant.cli.console import CommandError, printable
 
 FAILED = 2  # as with cmp and diff, 1 means "they differ"
 
@@ -18,40 +18,31 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)  # or --scale would pass for --scale-alg
 
     def error(self, message: str) -> NoReturn:
-        self.exit(FAILED, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        self.exit(FAILED, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
 class Stopped(BaseException):
     """Raised by a signal, so that unfinished files are removed on the way out."""
 
 
-def build_parser() -> Parser:
+def execute(argv: Sequence[str] | None) -> int:
+    """Runs a command line and returns its exit status."""
     parser = Parser(prog="gatequant", description="Fused gated activation and quantization, on safetensors files.")
     parser.add_argument("--version", action="version", version=f"gatequant {gq.__version__}")
     commands = parser.add_subparsers(required=True)
     for module in (info, run, compare, report, bench):
         name = module.__name__.rpartition(".")[2]
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    return parser
-
-
-def execute(argv: Sequence[str] | None) -> int:
-    """Runs a command line and returns its exit status."""
-    args = build_parser().parse_args(argv)
+    args = parser.parse_args(argv)
     try:
         gq.cpu_isa()  # refuses a bad GATEQUANT_ISA before any work
         status: int = args.main(args)
         print(end="", flush=True)
-    except MemoryError as error:
-        return fail(f"out of memory: {error}")
-    except (CommandError, OSError, TypeError, ValueError) as error:  # the library refuses with the last two
-        return fail(str(error))
+    except (CommandError, MemoryError, OSError, TypeError, ValueError) as error:  # the library raises the last two
+        cause = f"out of memory: {error}" if isinstance(error, MemoryError) else error
+        print("gatequant:", printable(cause), file=sys.stderr)
+        return FAILED
     return status
-
-
-def fail(message: str) -> int:
-    print("gatequant:", *message.splitlines(), file=sys.stderr)
-    return FAILED
 
 
 def stop(number: int, _frame: object) -> NoReturn:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 import gatequant as gq
+from gatequant.cli.console import CommandError
 from gatequant.cli.files import Array
-from gatequant.cli.operators import FORMATS, format_name
+from gatequant.cli.operators import format_name
 
 SAMPLE_VALUES = 1_000_003  # repeated to fill x; prime, so that rows differ
 LINE = "{:>14}  {:8}  {:8}  {:6}  {:>12}  {:>7}  {:>15}"
@@ -35,9 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="+", type=shape, metavar="MxN", help="rows, and output columns: x is [M, 2N]")
     parser.add_argument("--operator", choices=["geglu", "swiglu"], help="default: both")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="default: %(default)s")
-    parser.add_argument(
-        "--dst-type", action="append", type=format_name, choices=FORMATS, help="may be repeated (default: e4m3)"
-    )
+    parser.add_argument("--dst-type", action="append", type=format_name, help="may be repeated (default: e4m3)")
     parser.add_argument("--groups", type=positive, metavar="G", help="split swiglu's rows into G ragged groups")
     parser.add_argument("--ms", type=positive, default=300, help="milliseconds for each figure (default: %(default)s)")
     parser.set_defaults(main=main)
@@ -64,13 +63,14 @@ def calls(x: Array, args: argparse.Namespace) -> Iterator[tuple[str, str, Callab
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.operator == "geglu" and (args.dst_type or args.groups):
+        raise CommandError("--dst-type and --groups belong to swiglu, which --operator geglu leaves out")
     sample = np.random.default_rng(0).standard_normal(SAMPLE_VALUES).astype(args.dtype)
     print(f"gatequant {gq.__version__}, {gq.cpu_isa()}, {gq.default_workers()} threads")
     print(LINE.format("M x N", "operator", "input", "output", "us with out=", "GB/s", "us, new outputs"))
     for rows, cols in args.shapes:
         x = np.empty((rows, 2 * cols), args.dtype)
-        for start in range(0, x.size, SAMPLE_VALUES):
-            x.reshape(-1)[start : start + SAMPLE_VALUES] = sample[: x.size - start]
+        x.flat[:] = sample  # repeats it
         for operator, fmt, call in calls(x, args):
             out = call()
             moved = x.nbytes + sum(array.nbytes for array in (out if isinstance(out, tuple) else [out]))

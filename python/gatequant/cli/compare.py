@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import gatequant as gq
-from gatequant.cli.console import counted, progress
+from gatequant.cli.console import CommandError, counted, printable, progress
 from gatequant.cli.differences import EQUAL, ONE_STEP, differing_bytes, explain_int8, explain_side
 from gatequant.cli.files import Array, TensorFile, dtype_code
 from gatequant.cli.operators import FORMAT_OF_DTYPE, GEGLU, SWIGLU, Operator, Options, add_operator_parsers, flag
@@ -28,14 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_like(ours: Array, output: str, dump: TensorFile, name: str, fmt: str | None) -> Array:
-    """The dump's version of an output. It may be stored as raw bytes, and may be flat."""
+    """The dump's version of an output. It may be raw bytes, and may split or merge our dimensions."""
     code = dump.entries[name]["dtype"]
     proper = "F4" if fmt == "e2m1" and ours.dtype == np.uint8 else dtype_code(ours)
     setting = f" with --dst-type {fmt}" if fmt else ""
     if code not in (proper, "U8", "I8"):
         raise dump.error(f"{name} is {code}, but {output} must be {proper} or raw bytes{setting}")
     theirs = dump.read(name, flag(output))
-    if theirs.shape not in (ours.shape, (ours.size,)):
+    coarse, fine = sorted((set(np.cumprod(array.shape)) - {1} for array in (ours, theirs)), key=len)
+    if theirs.size != ours.size or not coarse <= fine:
         raise dump.error(f"{name} has {list(theirs.shape)} bytes, but {output} must have {list(ours.shape)}{setting}")
     return theirs.view(ours.dtype).reshape(ours.shape)
 
@@ -66,18 +67,15 @@ def suggest(operator: Operator, inputs: Mapping[str, Array], options: Options, t
             return None
         return sum(differing_bytes(ours[name], array) for name, array in theirs.items())
 
-    changes = [
-        (option, value) for option in operator.options for value in option.alternatives if value != options[option.name]
-    ]
-    present, distances = distance({}) or 0, []
+    changes = [(one, value) for one in operator.options for value in one.alternatives if value != options[one.name]]
+    present = distance({}) or 0
     with progress("trying other options", len(changes), "option") as bar:
         for option, value in changes:
-            distances.append(distance({option.name: value}))
+            remaining = distance({option.name: value})
             bar.update()
-    for (option, value), remaining in zip(changes, distances, strict=True):
-        if remaining is not None and 10 * remaining < present:
-            outcome = f"differs in only {counted(remaining, 'byte')}" if remaining else "equals ours"
-            print(f"With {option.spelled(value)}, the dump {outcome}.")
+            if remaining is not None and 10 * remaining < present:
+                outcome = f"differs in only {counted(remaining, 'byte')}" if remaining else "equals ours"
+                bar.write(f"With {option.spelled(value)}, the dump {outcome}.")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -85,10 +83,12 @@ def main(args: argparse.Namespace) -> int:
     recorded_names, recorded_options = operator.recorded(dump)
     dump_names = {output: getattr(args, output) for output in SIDES.get(args.axis, operator.outputs)}
     dtypes = [dump.entry(name, flag(output))["dtype"] for output, name in dump_names.items()]
-    options = operator.defaults()
+    for output in operator.outputs:
+        if output not in dump_names and getattr(args, output) != output:
+            raise CommandError(f"{flag(output)} names a side that --axis {args.axis} leaves out")
     if operator is SWIGLU and dtypes[0] in FORMAT_OF_DTYPE:
-        options["dst_type"] = FORMAT_OF_DTYPE[dtypes[0]]
-    options |= recorded_options | operator.chosen(args)
+        recorded_options.setdefault("dst_type", FORMAT_OF_DTYPE[dtypes[0]])
+    options = operator.settle(args, recorded_options)
 
     names = operator.input_names(source, args, recorded_names)
     inputs = operator.read_inputs(source, names)
@@ -98,8 +98,8 @@ def main(args: argparse.Namespace) -> int:
         for output, name in dump_names.items()
     }
 
-    print(f"{operator.name} of {', '.join(map(source.describe, names.values()))}")
-    print(f"with {operator.spelled(options)}")
+    print(printable(f"{operator.name} of {', '.join(map(source.describe, names.values()))}"))
+    print("with", *(option.spelled(options[option.name]) for option in operator.options))
     if operator is GEGLU:
         verdict = explain_int8(ours["y"], theirs["y"], inputs["x"], inputs["scale"])
     else:

@@ -9,7 +9,7 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -47,7 +47,7 @@ def dtype_code(array: Array) -> str:
 
 
 def chunks(array: Array) -> Iterator[memoryview]:
-    data = array.reshape(-1).view(np.uint8).data
+    data = array.ravel().view(np.uint8).data  # row-major, whatever the array's own order
     return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
 
@@ -72,13 +72,12 @@ class TensorFile:
         self.path = path
         with explained("read", path):
             require_regular(path)
-            with path.open("rb") as file:
-                try:
-                    with safe_open(path, "numpy"):
-                        header_bytes = int.from_bytes(file.read(8), "little")
-                except SafetensorError as error:
-                    raise CommandError(f"{path} is truncated, or is not a safetensors file ({error})") from None
-                self.entries: dict[str, dict[str, Any]] = json.loads(file.read(header_bytes))
+            try:
+                with path.open("rb") as file, safe_open(path, "numpy"):
+                    header_bytes = int.from_bytes(file.read(8), "little")
+                    self.entries: dict[str, dict[str, Any]] = json.loads(file.read(header_bytes))
+            except SafetensorError as error:
+                raise CommandError(f"{path} is truncated, or is not a safetensors file ({error})") from None
         self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
         self.data_start = 8 + header_bytes
 
@@ -103,11 +102,8 @@ class TensorFile:
         if code not in DTYPES or (code == "F4" and shape[-1] % 2):
             raise self.error(f"{self.describe(name)} is of a type that no operator uses")
         array: Array = np.empty([*shape[:-1], shape[-1] // 2] if code == "F4" else shape, DTYPES[code])
-        with (
-            explained("read", self.path),
-            self.path.open("rb") as file,
-            progress(f"reading {name}", array.nbytes) as bar,
-        ):
+        bar = progress(f"reading {name}", array.nbytes)
+        with explained("read", self.path), self.path.open("rb") as file, bar:
             file.seek(self.data_start + entry["data_offsets"][0])
             for chunk in chunks(array):
                 if file.readinto(chunk) != len(chunk):
@@ -135,8 +131,8 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, tuple[str, Array]], meta
 
 
 @contextmanager
-def replacing(path: Path, source: Path) -> Iterator[BinaryIO]:
-    """A new file that takes `path`'s place only when it is whole. Refuses to take `source`'s."""
+def replacing(path: Path, source: Path, force: bool, is_ours: Callable[[Path], bool]) -> Iterator[BinaryIO]:
+    """A new file that takes `path`'s place only when it is whole. It never takes `source`'s."""
     with explained("write", path):
         existed = path.exists()
         if existed:
@@ -145,6 +141,8 @@ def replacing(path: Path, source: Path) -> Iterator[BinaryIO]:
                 raise OSError("it is the input file")
             if not os.access(path, os.W_OK):
                 raise OSError("it is read-only")
+            if not force and path.stat().st_size and not is_ours(path):
+                raise OSError("it exists, and is not an earlier output of this command (--force replaces it)")
         target = Path(os.path.realpath(path))
         partial = target.with_name(f".gatequant-{secrets.token_hex(8)}.partial")
         try:

@@ -1,14 +1,11 @@
 """The two operators as `run` and `compare` see them: their tensors, their options and their files' metadata."""
 
 import argparse
-import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import gatequant as gq
-from gatequant import _native
 from gatequant.cli.console import CommandError
 from gatequant.cli.files import Array, TensorFile
 
@@ -17,28 +14,27 @@ Options: TypeAlias = dict[str, Any]
 FORMAT_VERSION = "1"
 FORMATS = ("e4m3", "e5m2", "e2m1", "e1m2")
 FORMAT_OF_DTYPE = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "F4": "e2m1"}
-FORMAT_OF_NUMBER = {str(number): name for name, number in _native.mx_formats.items()}
+OTHER_NAMES = {"35": "e5m2", "36": "e4m3", "40": "e2m1", "41": "e1m2", "float4_e2m1fn_x2": "e2m1"}
+OTHER_NAMES |= {"float8_e5m2": "e5m2", "float8_e4m3fn": "e4m3", "float4_e2m1fn": "e2m1"}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def as_text(value: object) -> str:
-    return str(value).lower()
-
-
 def boolean(text: str) -> bool:
     return bool(["false", "true"].index(text.lower()))
 
 
-def format_name(text: object) -> str:
-    return FORMAT_OF_NUMBER.get(str(text), str(text))
+def format_name(text: str) -> str:
+    if OTHER_NAMES.get(text, text) not in FORMATS:
+        raise argparse.ArgumentTypeError(f'"{text}" does not name one of {", ".join(FORMATS)}')
+    return OTHER_NAMES.get(text, text)
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     name: str
+    default: object
     parse: Callable[[str], Any]
     help: str
     alternatives: tuple[object, ...] = ()
@@ -50,8 +46,7 @@ class Option:
         return f"{flag(self.name)} {value}"
 
 
-@dataclass(frozen=True)
-class Operator:
+class Operator(NamedTuple):
     alias: str
     summary: str
     function: Callable[..., Any]
@@ -64,15 +59,13 @@ class Operator:
     def name(self) -> str:
         return self.function.__name__
 
-    def defaults(self) -> Options:
-        parameters = inspect.signature(self.function).parameters
-        return {option.name: option.parse(str(parameters[option.name].default)) for option in self.options}
-
-    def chosen(self, args: argparse.Namespace) -> Options:
-        return {option.name: value for option in self.options if (value := getattr(args, option.name)) is not None}
-
-    def spelled(self, options: Options) -> str:
-        return " ".join(option.spelled(options[option.name]) for option in self.options)
+    def settle(self, args: argparse.Namespace, recorded: Options) -> Options:
+        """Each option's value: the user's choice, else the recorded one, else the default."""
+        chosen = {option.name: value for option in self.options if (value := getattr(args, option.name)) is not None}
+        for given in (chosen, recorded):
+            if "clamp_value" in given and "constrain" not in chosen | given and not recorded.get("constrain"):
+                raise CommandError("--clamp-value clamps nothing without --constrain")
+        return {option.name: option.default for option in self.options} | recorded | chosen
 
     def read_inputs(self, file: TensorFile, names: Mapping[str, str]) -> dict[str, Array]:
         for role, name in names.items():  # a wrong name is refused before the long reads
@@ -105,7 +98,7 @@ class Operator:
             "gatequant.version": gq.__version__,
             "gatequant.operator": self.name,
             **{f"gatequant.input.{role}": names.get(role, "") for role in (*self.inputs, *self.optional_inputs)},
-            **{f"gatequant.option.{name}": as_text(value) for name, value in options.items()},
+            **{f"gatequant.option.{name}": str(value).lower() for name, value in options.items()},
         }
 
     def recorded(self, file: TensorFile) -> tuple[dict[str, str], Options]:
@@ -122,8 +115,8 @@ class Operator:
         parsers, options = {option.name: option.parse for option in self.options}, {}
         for name, text in section("gatequant.option.").items():
             try:
-                options[name] = parsers[name](text)
-            except (KeyError, ValueError):
+                options[name] = parsers[name]("e1m2" if text == "uint8" else text)  # as 0.1.0 could record E1M2
+            except (argparse.ArgumentTypeError, KeyError, ValueError):
                 raise CommandError(f'{file.path}: {self.name} has no option {name}="{text}" (in metadata)') from None
         return section("gatequant.input."), options
 
@@ -136,9 +129,9 @@ GEGLU = Operator(
     optional_inputs=(),
     outputs=("y",),
     options=(
-        Option("constrain", boolean, "clamp before scaling", (False, True)),
-        Option("clamp_value", float, "where --constrain clamps"),
-        Option("approximate", str, "GELU's form: tanh, or none for erf", ("tanh", "none")),
+        Option("constrain", False, boolean, "clamp before scaling", (False, True)),
+        Option("clamp_value", 128.0, float, "where --constrain clamps"),
+        Option("approximate", "tanh", str, "GELU's form: tanh, or none for erf", ("tanh", "none")),
     ),
 )
 SWIGLU = Operator(
@@ -149,10 +142,10 @@ SWIGLU = Operator(
     optional_inputs=("group_index",),
     outputs=gq.DualAxis._fields,
     options=(
-        Option("dst_type", format_name, f"{', '.join(FORMATS)}, or Ascend's number for one", FORMATS),
-        Option("scale_alg", int, "0 for OCP's scale rule, 1 for cuBLAS's", (0, 1)),
-        Option("round_mode", str, "rint, or for FP4 also floor or round", ("rint", "floor", "round")),
-        Option("activate_left", boolean, "put the left half of x through SiLU", (False, True)),
+        Option("dst_type", "e5m2", format_name, f"{', '.join(FORMATS)}, or Ascend's number for one", FORMATS),
+        Option("scale_alg", 0, int, "0 for OCP's scale rule, 1 for cuBLAS's", (0, 1)),
+        Option("round_mode", "rint", str, "rint, or for FP4 also floor or round", ("rint", "floor", "round")),
+        Option("activate_left", True, boolean, "put the left half of x through SiLU", (False, True)),
     ),
 )
 
@@ -171,7 +164,7 @@ def add_operator_parsers(parser: argparse.ArgumentParser) -> Iterator[tuple[Oper
         for role in operator.optional_inputs:
             command.add_argument(flag(role), metavar="NAME", help=f"default: {role}, if it is there; '' for none")
         for option in operator.options:
-            text = f"{option.help} (default: {as_text(operator.defaults()[option.name])})"
+            text = f"{option.help} (default: {str(option.default).lower()})"
             if option.parse is boolean:
                 command.add_argument(flag(option.name), action=argparse.BooleanOptionalAction, help=text)
             else:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from matplotlib.figure import Figure
 
+from gatequant.cli.console import printable
 from gatequant.cli.operators import FORMATS
 from gatequant.cli.quality import AXES, SCALE_RULES, Quality, Setting
 
@@ -37,5 +38,5 @@ def draw(measured: Mapping[str, Mapping[Setting, Quality]]) -> Figure:
     panels[0].set_ylim(len(lines) - 0.5, -0.5)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     title = next(iter(measured)) if len(measured) == 1 else f"{len(measured)} tensors, a mark for each"
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     return figure

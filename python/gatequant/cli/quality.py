@@ -4,18 +4,17 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import gatequant as gq
-from gatequant._operators import ScaleRule
 from gatequant.cli import codes
 from gatequant.cli.console import progress
 from gatequant.cli.files import Array
 from gatequant.cli.operators import FORMATS
 
-SCALE_RULES: tuple[ScaleRule, ...] = get_args(ScaleRule)
+SCALE_RULES = ("rceil", "floor", "ceil", "even")
 AXES = ("row", "col")
 BLOCK = 32
 BAND_ELEMENTS = 1 << 17  # what is measured at a time, so that it stays in cache
@@ -25,6 +24,7 @@ EXACT_ACTIVATIONS = {
     "silu": lambda gate: gate / (1 + np.exp(-gate)),
     "gelu_tanh": lambda gate: gate / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))),
     "gelu": lambda gate: gate / 2 * np.vectorize(math.erfc, otypes=[float])(-gate / math.sqrt(2)),
+    "relu2": lambda gate: np.maximum(gate, 0) ** 2,
 }
 
 
@@ -97,15 +97,15 @@ def exact_values(band: Array, activation: str | None, gate: str) -> Array:
 
 
 def quantize(matrix: Array, activation: Any, gate: Any, **mx: Any) -> gq.MxPair[Array]:
-    if activation is None:
-        return gq.mx_quant(matrix, **mx)
-    return gq.glu_mx_quant(matrix, activation=activation, gate=gate, **mx)
+    return gq.glu_mx_quant(matrix, activation=activation, gate=gate, **mx) if activation else gq.mx_quant(matrix, **mx)
 
 
 def measure(name: str, tensor: Array, ends: Array | None, activation: str | None, gate: str) -> Measurement:
-    """With an `activation`, `tensor` holds gate and up halves. Rows past the last of `ends` are left out."""
-    quantize(tensor, activation, gate, axes="row", group_ends=ends)  # lets the library refuse what it must
+    """With an `activation`, `tensor` holds gate and up halves."""
     matrix = tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    if ends is not None and ends.flat[-1:].sum() != len(matrix):
+        raise ValueError(f"the groups end at row {ends.flat[-1:].sum()} of {len(matrix)}: give end rows, not counts")
+    quantize(tensor, activation, gate, axes="row", group_ends=ends)  # lets the library refuse what it must
     refused = {}
     for fmt in FORMATS:
         try:

@@ -4,11 +4,12 @@ import argparse
 import math
 from pathlib import Path
 
-from gatequant.cli.console import CommandError, counted, print_table
+from gatequant.cli.console import CommandError, counted, print_table, printable
 from gatequant.cli.files import Array, TensorFile, replacing
 from gatequant.cli.quality import AXES, EXACT_ACTIVATIONS, Measurement, Quality, Setting, measure
 
 PLOT_TYPES = (".png", ".svg", ".pdf")
+CREATOR = "drawn by gatequant report"  # in a plot's metadata, so that we know it again
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gate", choices=["left", "right"], help="the half that is activated (default: left)")
     parser.add_argument("--group-index", metavar="NAME", help="default: group_index, if it is there; '' for none")
     parser.add_argument("--plot", type=Path, metavar="FILE", help=f"also draw the figures: {', '.join(PLOT_TYPES)}")
+    parser.add_argument("--force", action="store_true", help="replace the plot's file, whoever wrote it")
     parser.set_defaults(main=main)
 
 
@@ -77,7 +79,7 @@ def report(file: TensorFile, args: argparse.Namespace) -> dict[str, dict[Setting
         except (TypeError, ValueError) as error:
             raise file.error(f"cannot quantize {name}: {error}") from None
         how = f"after {args.activation}(gate) * up" if args.activation else "as it is, with no activation"
-        print(f"{file.describe(name)}, {how}{'' if ends is None else ', in ' + counted(len(ends), 'group')}")
+        print(f"{printable(file.describe(name))}, {how}{'' if ends is None else ', in ' + counted(len(ends), 'group')}")
         print_measurement(measurement)
         measured[name] = measurement.results
     return measured
@@ -96,7 +98,6 @@ def main(args: argparse.Namespace) -> int:
         from gatequant.cli.plot import draw
     except ImportError as error:
         raise CommandError(f"--plot needs matplotlib: pip install matplotlib ({error})") from None
-    measured = report(file, args)
-    with replacing(args.plot, file.path) as picture:
-        draw(measured).savefig(picture, format=args.plot.suffix[1:].lower())
+    with replacing(args.plot, file.path, args.force, lambda old: CREATOR.encode() in old.read_bytes()) as picture:
+        draw(report(file, args)).savefig(picture, format=args.plot.suffix[1:].lower(), metadata={"Creator": CREATOR})
     return 0

@@ -81,7 +81,7 @@ def test_takes_every_float_matrix_and_plots_them(command):
 
 
 def test_refusals(command, monkeypatch):
-    save_file({"x": torch.ones(4, 4), "group_index": torch.tensor([3, 2])}, "groups")
+    save_file({"x": torch.ones(4, 4), "group_index": torch.tensor([3, 2, 4])}, "groups")
     assert "group_ends" in command.refuses("report groups")
     assert "--gate needs --activation" in command.refuses("report in --gate right")
     assert "must end in" in command.refuses("report in --plot figure.doc")

@@ -124,7 +124,6 @@ def test_unreadable_files(command, line):
         ("run swiglu in out --group-index scale", "float32"),
         ("run geglu in out --scale group_index", "int64"),
         ("run geglu in out --constrain --clamp-value nan", "clamp_value"),
-        ("run swiglu in out --dst-type e3m4", "e3m4"),
         ("run swiglu in out --round-mode floor", "round_mode"),
         ("report in --tensor h", 'no tensor is named "h" (choose one with --tensor)'),
         ("report in --tensor group_index", "int64"),
@@ -132,7 +131,7 @@ def test_unreadable_files(command, line):
     ],
 )
 def test_wrong_tensors_and_options_list_the_file(command, line, cause):
-    Path("out").write_text("kept")
+    command("run geglu in out")
     problem, _, contents = command.refuses(line).partition("; the file holds ")
     assert cause in problem
     assert contents == "group_index I64 [3], scale F32 [96], x BF16 [100, 192]\n"
@@ -181,8 +180,8 @@ def test_an_output_keeps_its_link_and_mode(command):
     assert os.stat("target").st_mode & 0o777 == 0o640
 
 
-def test_a_full_disk_leaves_the_old_output(inputs):
-    Path("out").write_text("kept")
+def test_a_full_disk_leaves_the_old_output(command):
+    command("run geglu in out")
     before = snapshot()
     code = """
 import resource, sys, gatequant_launcher
@@ -195,8 +194,8 @@ sys.exit(gatequant_launcher.main())"""
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_while_writing_leaves_the_old_output(inputs, number):
-    Path("out").write_text("kept")
+def test_a_signal_while_writing_leaves_the_old_output(command, number):
+    command("run geglu in out")
     before = snapshot()
     code = f"""
 import os, signal, gatequant_launcher

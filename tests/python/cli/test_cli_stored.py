@@ -28,3 +28,11 @@ def test_format_1_is_read_and_still_written(command, name):
     assert ": equal" in command(f"compare {operator} stored/input.safetensors {stored}")  # by its metadata alone
     command(f"run {operator} stored/input.safetensors out {WRITTEN_WITH[name]}")
     assert contents("out") == contents(stored)
+
+
+@pytest.mark.parametrize(("dtype", "fmt"), [("uint8", "e1m2"), ("float4_e2m1fn", "e2m1")])
+def test_format_1_that_records_a_dtype_name_is_read(command, dtype, fmt):
+    shutil.copytree(FORMAT_1, "stored")
+    out = command(f"compare swiglu stored/input.safetensors stored/swiglu-{dtype}.safetensors")
+    assert f"--dst-type {fmt}" in out
+    assert out.count(": equal") == 2
