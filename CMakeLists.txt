@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(gatequant VERSION 0.1.0 LANGUAGES C CXX)
+project(gatequant VERSION 0.2.0 LANGUAGES C CXX)
 
 option(GATEQUANT_AVX512 "On x86-64, build the AVX-512 loops beside the AVX2 ones" ON)
 option(GATEQUANT_PYTHON "Build the Python extension; pip turns this on" OFF)

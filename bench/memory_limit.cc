@@ -39,9 +39,11 @@ struct NoScratch {};
 void move_bytes(const uint8_t* from, uint8_t* to, int64_t values, Traffic traffic, int32_t workers) {
   const gq_context context{workers, nullptr, nullptr, nullptr};
   cpu::Workers(context, values)
-      .for_each<NoScratch>(values / kValuesMovedAtOnce, [&](NoScratch&, int64_t unit) {
-        move_unit(reinterpret_cast<const Half*>(from + unit * kValuesMovedAtOnce * traffic.reads),
-                  reinterpret_cast<Half*>(to + unit * kValuesMovedAtOnce * traffic.writes), traffic);
+      .run<NoScratch>(values / kValuesMovedAtOnce, [&](NoScratch&, cpu::UnitQueue& queue) {
+        while (const std::optional<int64_t> unit = queue.take()) {
+          move_unit(reinterpret_cast<const Half*>(from + *unit * kValuesMovedAtOnce * traffic.reads),
+                    reinterpret_cast<Half*>(to + *unit * kValuesMovedAtOnce * traffic.writes), traffic);
+        }
       });
 }
 

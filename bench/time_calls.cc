@@ -19,27 +19,6 @@
 namespace gatequant::bench {
 namespace {
 
-const std::map<std::string, int32_t> kWords = {{"bfloat16", GQ_BFLOAT16},
-                                               {"float16", GQ_FLOAT16},
-                                               {"float32", GQ_FLOAT32},
-                                               {"int8", GQ_INT8},
-                                               {"e4m3", GQ_E4M3},
-                                               {"e5m2", GQ_E5M2},
-                                               {"e2m1", GQ_E2M1},
-                                               {"e1m2", GQ_E1M2},
-                                               {"both", GQ_AXES_BOTH},
-                                               {"row", GQ_AXES_ROW},
-                                               {"col", GQ_AXES_COL},
-                                               {"plain", GQ_LAYOUT_PLAIN},
-                                               {"paired", GQ_LAYOUT_PAIRED},
-                                               {"gemm", GQ_LAYOUT_GEMM},
-                                               {"rint", GQ_ROUND_RINT},
-                                               {"floor", GQ_ROUND_FLOOR},
-                                               {"round", GQ_ROUND_AWAY},
-                                               {"silu", GQ_SILU},
-                                               {"gelu_tanh", GQ_GELU_TANH},
-                                               {"gelu", GQ_GELU}};
-
 class Case {
  public:
   explicit Case(const std::string& line) {
@@ -49,7 +28,13 @@ class Case {
   }
 
   bool is(const std::string& key, const std::string& value) const { return values_.at(key) == value; }
-  int32_t word(const std::string& key) const { return kWords.at(values_.at(key)); }
+  template <class Enum>
+  int32_t word(const std::string& key) const {
+    for (const Choice<Enum>& choice : kChoices<Enum>) {
+      if (is(key, choice.word)) return static_cast<int32_t>(choice.value);
+    }
+    throw std::invalid_argument(key + " is " + values_.at(key));
+  }
   int64_t number(const std::string& key) const { return std::stoll(values_.at(key)); }
 
  private:
@@ -139,10 +124,15 @@ class Timer {
         cols_(c.number("cols")),
         context_{static_cast<int32_t>(c.number("workers")), nullptr, nullptr, nullptr} {
     arena.clear();
-    glu_.activation = c.word("activation");
-    if (c.is("variant", "gpt-oss")) glu_ = {GQ_SILU, GQ_GATE_INTERLEAVED, 1.702F, 7, 1, nullptr};
+    glu_.activation = c.word<Activation>("activation");
+    if (c.is("variant", "gpt-oss"))
+      glu_ = {glu_.stamp, GQ_SILU, GQ_GATE_INTERLEAVED, 1.702F, 7, 1, nullptr, nullptr};
     if (c.is("variant", "weighted")) glu_.row_weight = &(weights_ = factors(rows_));
-    mx_ = {c.word("fmt"), c.word("axes"), GQ_SCALE_RCEIL, c.word("rounding"), c.word("layout"), group_ends()};
+    mx_.fmt = c.word<TensorDtype>("fmt");
+    mx_.axes = c.word<Axes>("axes");
+    mx_.rounding = c.word<Rounding>("rounding");
+    mx_.layout = c.word<Layout>("layout");
+    mx_.group_ends = group_ends();
   }
 
   void run() {
@@ -155,7 +145,7 @@ class Timer {
 
  private:
   gq_tensor values(int64_t cols) {
-    const gq_tensor tensor = arena_.place(gq_matrix(nullptr, case_.word("dtype"), rows_, cols));
+    const gq_tensor tensor = arena_.place(gq_matrix(nullptr, case_.word<Dtype>("dtype"), rows_, cols));
     fill(case_, tensor);
     return tensor;
   }
@@ -197,8 +187,9 @@ class Timer {
   void gate_gelu() {
     const gq_tensor x = values(2 * cols_);
     const gq_tensor scale = factors(cols_);
-    const gq_gate_gelu_options options{case_.is("variant", "constrained"), 3,
-                                       glu_.activation == GQ_GELU ? GQ_GELU : GQ_GELU_TANH};
+    const gq_gate_gelu_options options{gq_gate_gelu_defaults().stamp,
+                                       case_.is("variant", "constrained") ? 1 : 0, 3,
+                                       glu_.activation == GQ_GELU ? GQ_GELU : GQ_GELU_TANH, nullptr};
     gq_tensor out;
     check(gq_gate_gelu_quant_outputs(&x, &scale, &options, &out));
     out = arena_.place(out);
@@ -207,7 +198,8 @@ class Timer {
 
   void glu_quant() {
     const gq_tensor x = values(2 * cols_);
-    const gq_glu_quant_options options{mx_.fmt, case_.is("variant", "blocked") ? 128 : 0, nullptr};
+    const gq_glu_quant_options options{gq_glu_quant_defaults().stamp, mx_.fmt,
+                                       case_.is("variant", "blocked") ? 128 : 0, nullptr};
     gq_tensor data;
     gq_tensor scales;
     check(gq_glu_quant_outputs(&x, &glu_, &options, &data, &scales));
@@ -255,7 +247,7 @@ class Timer {
   gq_tensor weights_{};
   gq_tensor ends_{};
   gq_glu_options glu_ = gq_glu_defaults();
-  gq_mx_options mx_{};
+  gq_mx_options mx_ = gq_mx_defaults();
 };
 
 }  // namespace

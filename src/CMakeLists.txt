@@ -2,19 +2,18 @@ find_package(Threads REQUIRED)
 gatequant_find_highway()
 
 # What any code that sees the internal headers is compiled with. A contracted multiply and add would
-# change the bytes.
+# change the bytes, and a switch that misses a choice must not compile.
 add_library(gatequant_internal INTERFACE)
 target_include_directories(gatequant_internal INTERFACE "${PROJECT_SOURCE_DIR}/include" .)
 target_compile_options(gatequant_internal INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wshadow>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wshadow;-Werror=switch>")
 
 # Everything, with its internals in reach of the tests and benchmarks.
 add_library(gatequant_core STATIC
-  api/backends.cc
   api/c_api.cc
-  ops/mx_call.cc
-  ops/row_calls.cc
-  ops/source.cc
+  ops/backends.cc
+  ops/call.cc
+  ops/presets.cc
   ops/tensors.cc
   reference/backend.cc)
 target_link_libraries(gatequant_core PUBLIC gatequant_internal Threads::Threads)

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "api/status.h"
+#include "numerics/choices.h"
 
 struct aclTensor {
   gq_tensor view;
@@ -26,10 +27,10 @@ struct aclOpExecutor {
 namespace gatequant {
 namespace {
 
-thread_local ErrorText recent_error{};
+thread_local LastError recent_error{};
 
 void forward(gq_status status) {
-  if (status != GQ_OK) fail(status, gq_last_error());
+  if (status != GQ_OK) fail(status, "", gq_last_error());
 }
 
 bool is_fp4(gq_dtype dtype) { return dtype == GQ_E2M1 || dtype == GQ_E1M2; }
@@ -57,7 +58,7 @@ gq_tensor view_of(std::span<const int64_t> dims, gq_dtype dtype, const int64_t* 
     if (!is_fp4(dtype)) continue;
     if (dim + 1 == dims.size()) {
       view.shape[dim] = halved("the last of viewDims", dims[dim]);
-      require(dims[dim] == 0 || view.strides[dim] == 1, "the last stride is ", view.strides[dim],
+      require(dims[dim] == 0 || view.strides[dim] == 1, "", "the last stride is ", view.strides[dim],
               ", but must be 1 for FP4");
     } else if (dims[dim] > 1) {
       view.strides[dim] = halved("a stride", view.strides[dim]);
@@ -75,10 +76,10 @@ int64_t bytes_of(const char* name, gq_dtype dtype, int64_t elements) {
 }
 
 int32_t rounding_named(std::string_view name) {
-  if (name == "rint") return GQ_ROUND_RINT;
-  if (name == "floor") return GQ_ROUND_FLOOR;
-  require(name == "round", "roundMode is \"", name, "\", but must be rint, floor or round");
-  return GQ_ROUND_AWAY;
+  for (const Choice<Rounding>& choice : kChoices<Rounding>) {
+    if (name == choice.word) return static_cast<int32_t>(choice.value);
+  }
+  fail(GQ_BAD_VALUE, "roundMode", " is \"", name, "\", but must be rint, floor or round");
 }
 
 const gq_tensor& given(const char* name, const aclTensor* tensor) {
@@ -106,8 +107,9 @@ void find_devices(aclOpExecutor& call) {
 void check(const aclOpExecutor& call) {
   const gq_status status =
       gq_swiglu_mx_quant_with_dual_axis_check(&call.x, call.groups(), &call.options, &call.out);
-  if (status == GQ_BAD_VALUE && is_fp4(call.out.row_data.dtype) && gq_last_error()[0] == 'y') {
-    fail(status, gq_last_error(), " (FP4 columns and strides are counted here in bytes of two values)");
+  const std::string_view argument = gq_last_error_argument();
+  if (status == GQ_BAD_VALUE && is_fp4(call.out.row_data.dtype) && (argument == "y1" || argument == "y2")) {
+    fail(status, "", gq_last_error(), " (FP4 columns and strides are counted here in bytes of two values)");
   }
   forward(status);
 }
@@ -117,17 +119,19 @@ void check(const aclOpExecutor& call) {
 
 using namespace gatequant;
 
-const char* aclGetRecentErrMsg() { return recent_error.data(); }
+const char* aclGetRecentErrMsg() { return recent_error.message.data(); }
 
 aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDataType dataType,
                            const int64_t* stride, int64_t offset, aclFormat format,
                            const int64_t* storageDims, uint64_t storageDimsNum, void* data) {
   aclTensor* tensor = nullptr;
   status_of(recent_error, [&] {
-    require(format == ACL_FORMAT_ND, "format is ", static_cast<int>(format), ", but must be ACL_FORMAT_ND");
-    require(viewDimsNum <= GQ_MAX_RANK, "viewDimsNum is ", viewDimsNum, ", but must be at most ",
+    require(format == ACL_FORMAT_ND, "format", " is ", static_cast<int>(format),
+            ", but must be ACL_FORMAT_ND");
+    require(viewDimsNum <= GQ_MAX_RANK, "viewDimsNum", " is ", viewDimsNum, ", but must be at most ",
             +GQ_MAX_RANK);
-    require(viewDims != nullptr || viewDimsNum == 0, "viewDims is null, but viewDimsNum is ", viewDimsNum);
+    require(viewDims != nullptr || viewDimsNum == 0, "viewDims", " is null, but viewDimsNum is ",
+            viewDimsNum);
     const auto dtype = static_cast<gq_dtype>(dataType);
     gq_tensor view = view_of({viewDims, viewDimsNum}, dtype, stride);
     const int64_t start = bytes_of("offset", dtype, is_fp4(dtype) ? halved("offset", offset) : offset);
@@ -135,8 +139,8 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
     if (storageDims != nullptr && extent > 0) {
       const int64_t values = product("storageDims", {storageDims, storageDimsNum});
       const int64_t storage = bytes_of("storageDims", dtype, is_fp4(dtype) ? values / 2 : values);
-      require(start + extent <= storage, "storageDims gives ", storage, " bytes, but the view ends at byte ",
-              start + extent);
+      require(start + extent <= storage, "storageDims", " gives ", storage,
+              " bytes, but the view ends at byte ", start + extent);
     }
     if (data != nullptr) view.data = static_cast<std::byte*>(data) + start;
     tensor = new aclTensor{view};
@@ -159,14 +163,14 @@ aclnnStatus aclnnSwigluMxQuantWithDualAxisGetWorkspaceSize(
     int64_t scaleAlg, int64_t dstType, double maxDtypeValue, const aclTensor* y1, const aclTensor* mxScale1,
     const aclTensor* y2, const aclTensor* mxScale2, uint64_t* workspaceSize, aclOpExecutor** executor) {
   return status_of(recent_error, [&] {
-    require(executor != nullptr, "executor is null, but is required");
-    require(workspaceSize != nullptr, "workspaceSize is null, but is required");
+    require(executor != nullptr, "executor", " is null, but is required");
+    require(workspaceSize != nullptr, "workspaceSize", " is null, but is required");
     const int32_t rounding = rounding_named(roundMode != nullptr ? roundMode : "rint");
     aclOpExecutor call{
         given("x", x),
         groupIndex != nullptr ? groupIndex->view : gq_tensor{},
         groupIndex != nullptr,
-        {activateLeft, rounding, scaleAlg, dstType, maxDtypeValue},
+        {gq_dual_axis_defaults().stamp, activateLeft, rounding, scaleAlg, dstType, maxDtypeValue, nullptr},
         {given("y1", y1), given("mxScale1", mxScale1), given("y2", y2), given("mxScale2", mxScale2), {}, {}}};
     find_devices(call);
     check(call);
@@ -179,10 +183,11 @@ aclnnStatus aclnnSwigluMxQuantWithDualAxis(void* /*workspace*/, uint64_t /*works
                                            aclOpExecutor* executor, aclrtStream stream) {
   const std::unique_ptr<aclOpExecutor> call(executor);
   return status_of(recent_error, [&] {
-    require(call != nullptr, "executor is null, but must come from the GetWorkspaceSize call");
+    require(call != nullptr, "executor", " is null, but must come from the GetWorkspaceSize call");
     // Without CUDA every address looks like the host's, and a stream is the only sign that it is not.
     if (stream != nullptr && !gq_built_with_cuda()) {
-      fail(GQ_DEVICE_ERROR, "stream is ", stream, ", but must be null: this build of gatequant has no CUDA");
+      fail(GQ_DEVICE_ERROR, "stream", " is ", stream,
+           ", but must be null: this build of gatequant has no CUDA");
     }
     const gq_context context{0, nullptr, nullptr, stream};
     forward(

@@ -8,8 +8,12 @@
 #ifndef GATEQUANT_GATEQUANT_H_
 #define GATEQUANT_GATEQUANT_H_
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
+
+#include "choices.h"
 
 #define GQ_API __attribute__((visibility("default")))
 
@@ -29,26 +33,15 @@ enum {
   GQ_SYSTEM_ERROR = 5
 };
 
-/* The message of this thread's latest failure. It lasts until this thread's next failure. */
+/* The message of this thread's latest failure, and the name of the argument at fault, or "" if none is.
+ * They last until this thread's next failure. */
 GQ_API const char* gq_last_error(void);
+GQ_API const char* gq_last_error_argument(void);
 
 /* ---- Tensors ---- */
 
 typedef int32_t gq_dtype;
-enum {
-  GQ_FLOAT32 = 1,
-  GQ_FLOAT16 = 2,
-  GQ_BFLOAT16 = 3,
-  GQ_INT8 = 4,
-  GQ_INT32 = 5,
-  GQ_INT64 = 6,
-  GQ_E8M0 = 7,
-  /* The MX element formats carry Ascend's dst_type numbers. */
-  GQ_E5M2 = 35,
-  GQ_E4M3 = 36,
-  GQ_E2M1 = 40, /* FP4: an element of the tensor is one byte, which holds two values */
-  GQ_E1M2 = 41
-};
+enum { GQ_DTYPES(GQ_C_ENUMERATOR) };
 
 enum { GQ_CPU = 0, GQ_CUDA = 1 };
 enum { GQ_MAX_RANK = 3 };
@@ -105,56 +98,84 @@ GQ_API bool gq_built_with_cuda(void);
 
 /* ---- Options ---- */
 
-enum { GQ_SILU = 0, GQ_GELU_TANH = 1, GQ_GELU = 2 };
-enum { GQ_GATE_LEFT = 0, GQ_GATE_RIGHT = 1, GQ_GATE_INTERLEAVED = 2 };
-enum { GQ_AXES_BOTH = 0, GQ_AXES_ROW = 1, GQ_AXES_COL = 2 };
-enum { GQ_SCALE_RCEIL = 0, GQ_SCALE_FLOOR = 1, GQ_SCALE_CEIL = 2, GQ_SCALE_EVEN = 3 };
-enum { GQ_ROUND_RINT = 0, GQ_ROUND_FLOOR = 1, GQ_ROUND_AWAY = 2 };
-enum { GQ_LAYOUT_PLAIN = 0, GQ_LAYOUT_PAIRED = 1, GQ_LAYOUT_GEMM = 2 };
+enum { GQ_ACTIVATIONS(GQ_C_ENUMERATOR) };
+enum { GQ_GATES(GQ_C_ENUMERATOR) };
+enum { GQ_AXES(GQ_C_ENUMERATOR) };
+enum { GQ_SCALE_RULES(GQ_C_ENUMERATOR) };
+enum { GQ_ROUNDINGS(GQ_C_ENUMERATOR) };
+enum { GQ_LAYOUTS(GQ_C_ENUMERATOR) };
+enum { GQ_LEFT_OUT = -1 };
+
+/* Start each struct from its gq_*_defaults(), which sets `stamp`; one without it is refused. The stamp holds
+ * the struct's size, so a later library gives its defaults to the fields that your program does not know.
+ * New fields go at the end, and a struct never ends in padding.
+ *
+ * `up` is null, or the [M, N] up half. `x` is then the gate alone. */
 
 typedef struct gq_gate_gelu_options {
-  bool constrain;
+  uint32_t stamp;
+  int32_t constrain; /* true, false, or GQ_LEFT_OUT, which is false but refuses another clamp_value */
   float clamp_value;
   int32_t activation; /* GQ_GELU_TANH or GQ_GELU */
+  const gq_tensor* up;
 } gq_gate_gelu_options;
 
 typedef struct gq_dual_axis_options {
+  uint32_t stamp;
   bool activate_left;
   int32_t round_mode; /* GQ_ROUND_* */
   int64_t scale_alg;
   int64_t dst_type;
   double max_dtype_value;
+  const gq_tensor* up;
 } gq_dual_axis_options;
 
 typedef struct gq_glu_options {
+  uint32_t stamp;
   int32_t activation;
   int32_t gate;
   float alpha;
   float limit; /* INFINITY for none */
   float up_bias;
   const gq_tensor* row_weight; /* float32 [M], or null */
+  const gq_tensor* up;
 } gq_glu_options;
 
 typedef struct gq_mx_options {
+  uint32_t stamp;
   gq_dtype fmt;
   int32_t axes;
   int32_t scale_rule;
   int32_t rounding;
   int32_t layout;
+  bool allow_unused_rows;      /* lets the last group end before the last row */
   const gq_tensor* group_ends; /* int32 or int64 [G], or null */
 } gq_mx_options;
 
 typedef struct gq_glu_quant_options {
+  uint32_t stamp;
   gq_dtype fmt;            /* GQ_INT8 or GQ_E4M3 */
   int64_t block;           /* 0 for one scale a row, or 128 */
   const gq_tensor* smooth; /* float32 [N], or null */
 } gq_glu_quant_options;
 
-GQ_API gq_gate_gelu_options gq_gate_gelu_defaults(void);
-GQ_API gq_dual_axis_options gq_dual_axis_defaults(void);
-GQ_API gq_glu_options gq_glu_defaults(void);
-GQ_API gq_mx_options gq_mx_defaults(void);
-GQ_API gq_glu_quant_options gq_glu_quant_defaults(void);
+enum { GQ_STAMP = 0x67710000 };
+
+/* Inline, so that the size is the one that your program was compiled with. Other fields are 0. */
+#define GQ_DEFAULTS(name, settings)                              \
+  static inline gq_##name##_options gq_##name##_defaults(void) { \
+    gq_##name##_options o;                                       \
+    memset(&o, 0, sizeof o);                                     \
+    o.stamp = GQ_STAMP + sizeof o;                               \
+    (settings);                                                  \
+    return o;                                                    \
+  }
+GQ_DEFAULTS(gate_gelu, (o.constrain = GQ_LEFT_OUT, o.clamp_value = 128, o.activation = GQ_GELU_TANH))
+GQ_DEFAULTS(dual_axis, (o.activate_left = true, o.dst_type = GQ_E5M2))
+GQ_DEFAULTS(glu, (o.alpha = 1, o.limit = INFINITY))
+GQ_DEFAULTS(mx, o.fmt = GQ_E4M3)
+GQ_DEFAULTS(glu_quant, o.fmt = GQ_INT8)
+#undef GQ_DEFAULTS
 
 /* ---- Operators ---- */
 
@@ -207,6 +228,12 @@ GQ_API gq_status gq_glu_quant_outputs(const gq_tensor* x, const gq_glu_options* 
 GQ_API gq_status gq_glu_quant(const gq_tensor* x, const gq_glu_options* glu,
                               const gq_glu_quant_options* options, const gq_tensor* data,
                               const gq_tensor* scales, const gq_context* context);
+
+/* gq_glu_quant with no activation. */
+GQ_API gq_status gq_quant_outputs(const gq_tensor* v, const gq_glu_quant_options* options, gq_tensor* data,
+                                  gq_tensor* scales);
+GQ_API gq_status gq_quant(const gq_tensor* v, const gq_glu_quant_options* options, const gq_tensor* data,
+                          const gq_tensor* scales, const gq_context* context);
 
 /* Fills `out`, a float32, float16 or bfloat16 matrix of the shape that was quantized, from one side.
  * `mx` is what it was quantized with (the unpadded group_ends too), with `axes` naming the side. */

@@ -4,32 +4,26 @@
 // an earlier call. Bad arguments throw gatequant::Error before anything is written.
 #pragma once
 
+#include <optional>
+
 #include "tensor.hpp"
 
 namespace gatequant::inline api {
 
-// ---- Options. Their defaults are the C interface's. ----
+// ---- Options. Their defaults are the C interface's. With `up`, x is the gate alone. ----
 
-enum class Activation : int32_t { kSilu = GQ_SILU, kGeluTanh = GQ_GELU_TANH, kGelu = GQ_GELU };
-enum class Gate : int32_t {
-  kLeft = GQ_GATE_LEFT,
-  kRight = GQ_GATE_RIGHT,
-  kInterleaved = GQ_GATE_INTERLEAVED
-};
-enum class Axes : int32_t { kBoth = GQ_AXES_BOTH, kRow = GQ_AXES_ROW, kCol = GQ_AXES_COL };
-enum class Rounding : int32_t { kRint = GQ_ROUND_RINT, kFloor = GQ_ROUND_FLOOR, kAway = GQ_ROUND_AWAY };
-enum class Layout : int32_t { kPlain = GQ_LAYOUT_PLAIN, kPaired = GQ_LAYOUT_PAIRED, kGemm = GQ_LAYOUT_GEMM };
-enum class ScaleRule : int32_t {
-  kRceil = GQ_SCALE_RCEIL,
-  kFloor = GQ_SCALE_FLOOR,
-  kCeil = GQ_SCALE_CEIL,
-  kEven = GQ_SCALE_EVEN,
-};
+enum class Activation : int32_t { GQ_ACTIVATIONS(GQ_CPP_ENUMERATOR) };
+enum class Gate : int32_t { GQ_GATES(GQ_CPP_ENUMERATOR) };
+enum class Axes : int32_t { GQ_AXES(GQ_CPP_ENUMERATOR) };
+enum class Rounding : int32_t { GQ_ROUNDINGS(GQ_CPP_ENUMERATOR) };
+enum class Layout : int32_t { GQ_LAYOUTS(GQ_CPP_ENUMERATOR) };
+enum class ScaleRule : int32_t { GQ_SCALE_RULES(GQ_CPP_ENUMERATOR) };
 
 struct GateGeluOptions {
-  bool constrain = gq_gate_gelu_defaults().constrain;
+  std::optional<bool> constrain = std::nullopt;
   float clamp_value = gq_gate_gelu_defaults().clamp_value;
   Activation activation{gq_gate_gelu_defaults().activation};
+  Tensor up = Tensor();
 };
 
 struct DualAxisOptions {
@@ -39,6 +33,7 @@ struct DualAxisOptions {
   int64_t scale_alg = gq_dual_axis_defaults().scale_alg;
   Dtype dst_type = static_cast<Dtype>(gq_dual_axis_defaults().dst_type);
   double max_dtype_value = gq_dual_axis_defaults().max_dtype_value;
+  Tensor up = Tensor();
 };
 
 struct GluOptions {
@@ -48,6 +43,7 @@ struct GluOptions {
   float limit = gq_glu_defaults().limit;
   float up_bias = gq_glu_defaults().up_bias;
   Tensor row_weight = Tensor();
+  Tensor up = Tensor();
 };
 
 struct MxOptions {
@@ -57,6 +53,7 @@ struct MxOptions {
   Rounding rounding{gq_mx_defaults().rounding};
   Layout layout{gq_mx_defaults().layout};
   Tensor group_ends = Tensor();
+  bool allow_unused_rows = false;
 };
 
 struct GluQuantOptions {
@@ -94,21 +91,32 @@ constexpr int32_t code(Enum value) {
   return static_cast<int32_t>(value);
 }
 
+template <class Options>
+inline constexpr uint32_t kStamp = GQ_STAMP + sizeof(Options);
+
 inline gq_gate_gelu_options to_c(const GateGeluOptions& o) {
-  return {o.constrain, o.clamp_value, code(o.activation)};
+  return {kStamp<gq_gate_gelu_options>, o.constrain ? int32_t{*o.constrain} : GQ_LEFT_OUT, o.clamp_value,
+          code(o.activation), o.up.c_view()};
 }
 inline gq_dual_axis_options to_c(const DualAxisOptions& o) {
-  return {o.activate_left, code(o.round_mode), o.scale_alg, code(o.dst_type), o.max_dtype_value};
+  return {kStamp<gq_dual_axis_options>,
+          o.activate_left,
+          code(o.round_mode),
+          o.scale_alg,
+          code(o.dst_type),
+          o.max_dtype_value,
+          o.up.c_view()};
 }
 inline gq_glu_options to_c(const GluOptions& o) {
-  return {code(o.activation), code(o.gate), o.alpha, o.limit, o.up_bias, o.row_weight.c_view()};
+  return {kStamp<gq_glu_options>, code(o.activation), code(o.gate), o.alpha, o.limit, o.up_bias,
+          o.row_weight.c_view(),  o.up.c_view()};
 }
 inline gq_mx_options to_c(const MxOptions& o) {
-  return {code(o.fmt),      code(o.axes),   code(o.scale_rule),
-          code(o.rounding), code(o.layout), o.group_ends.c_view()};
+  return {kStamp<gq_mx_options>, code(o.fmt),    code(o.axes),        code(o.scale_rule),
+          code(o.rounding),      code(o.layout), o.allow_unused_rows, o.group_ends.c_view()};
 }
 inline gq_glu_quant_options to_c(const GluQuantOptions& o) {
-  return {code(o.fmt), o.block, o.smooth.c_view()};
+  return {kStamp<gq_glu_quant_options>, code(o.fmt), o.block, o.smooth.c_view()};
 }
 inline gq_tensor to_c(const Tensor& tensor) { return tensor ? *tensor.c_view() : gq_tensor{}; }
 inline gq_mx_outputs to_c(const MxPair& p) {
@@ -153,6 +161,14 @@ MxPair allocate_pair(const Context& context, Query query, const Values&... value
           {allocate(out.col_data, context), allocate(out.col_scales, context)},
           allocate(out.padded_ends, context),
           allocate(out.row_weight_grad, context)};
+}
+
+template <class Query, class... Values>
+Quantized allocate_side(const Context& context, Query query, const Values&... values) {
+  gq_tensor data;
+  gq_tensor scales;
+  check(query(Argument<Values>(values).get()..., &data, &scales));
+  return {allocate(data, context), allocate(scales, context)};
 }
 
 }  // namespace detail
@@ -235,13 +251,20 @@ inline void glu_quant_into(const Quantized& out, const Tensor& x, const GluOptio
 
 [[nodiscard]] inline Quantized glu_quant(const Tensor& x, const GluOptions& glu = {},
                                          const GluQuantOptions& options = {}, const Context& context = {}) {
-  const gq_glu_options c_glu = detail::to_c(glu);
-  const gq_glu_quant_options c_options = detail::to_c(options);
-  gq_tensor data;
-  gq_tensor scales;
-  detail::check(gq_glu_quant_outputs(x.c_view(), &c_glu, &c_options, &data, &scales));
-  Quantized out{detail::allocate(data, context), detail::allocate(scales, context)};
+  Quantized out = detail::allocate_side(context, gq_glu_quant_outputs, x, glu, options);
   glu_quant_into(out, x, glu, options, context);
+  return out;
+}
+
+inline void quant_into(const Quantized& out, const Tensor& v, const GluQuantOptions& options = {},
+                       const Context& context = {}) {
+  detail::call(gq_quant, v, options, out.data, out.scales, context);
+}
+
+[[nodiscard]] inline Quantized quant(const Tensor& v, const GluQuantOptions& options = {},
+                                     const Context& context = {}) {
+  Quantized out = detail::allocate_side(context, gq_quant_outputs, v, options);
+  quant_into(out, v, options, context);
   return out;
 }
 

@@ -8,6 +8,7 @@
 #include <ranges>
 #include <span>
 #include <stdexcept>
+#include <string>
 #include <utility>
 
 #include "gatequant.h"
@@ -17,31 +18,23 @@ namespace gatequant::inline api {
 
 class Error : public std::runtime_error {
  public:
-  Error(gq_status status, const char* message) : std::runtime_error(message), status_(status) {}
+  Error(gq_status status, const char* message, const char* argument = "")
+      : std::runtime_error(message), status_(status), argument_(argument) {}
   gq_status status() const noexcept { return status_; }
+  // The name of the argument at fault, or "".
+  const std::string& argument() const noexcept { return argument_; }
 
  private:
   gq_status status_;
+  std::string argument_;
 };
 
-enum class Dtype : gq_dtype {
-  kFloat32 = GQ_FLOAT32,
-  kFloat16 = GQ_FLOAT16,
-  kBfloat16 = GQ_BFLOAT16,
-  kInt8 = GQ_INT8,
-  kInt32 = GQ_INT32,
-  kInt64 = GQ_INT64,
-  kE8M0 = GQ_E8M0,
-  kE5M2 = GQ_E5M2,
-  kE4M3 = GQ_E4M3,
-  kE2M1 = GQ_E2M1,  // FP4: an element of the tensor is one byte, which holds two values
-  kE1M2 = GQ_E1M2,
-};
+enum class Dtype : gq_dtype { GQ_DTYPES(GQ_CPP_ENUMERATOR) };
 
 namespace detail {
 
 inline void check(gq_status status) {
-  if (status != GQ_OK) throw Error(status, gq_last_error());
+  if (status != GQ_OK) throw Error(status, gq_last_error(), gq_last_error_argument());
 }
 
 constexpr Dtype dtype_of(const float* /*data*/) { return Dtype::kFloat32; }
@@ -78,7 +71,7 @@ class Tensor {
     const auto* data = std::ranges::data(values);
     Tensor tensor = matrix(data, detail::dtype_of(data), rows, cols);
     if (gq_tensor_bytes(&tensor.view_) > std::ssize(std::as_bytes(std::span(values)))) {
-      throw Error(GQ_BAD_VALUE, "values has fewer than rows * cols elements");
+      throw Error(GQ_BAD_VALUE, "values has fewer than rows * cols elements", "values");
     }
     return tensor;
   }
@@ -146,7 +139,7 @@ inline gq_context to_c(const Context& context) {
 
 inline std::shared_ptr<void> allocate_on_cpu(size_t bytes, gq_device device) {
   if (device.type != GQ_CPU) {
-    throw Error(GQ_BAD_VALUE, "context.allocate is empty, but outputs on a CUDA device need it");
+    throw Error(GQ_BAD_VALUE, "context.allocate is empty, but outputs on a CUDA device need it", "context");
   }
   static constexpr std::align_val_t kCacheLine{64};
   return {::operator new(bytes, kCacheLine), [](void* memory) { ::operator delete(memory, kCacheLine); }};

@@ -1,50 +1,58 @@
-// The C interface: defaults, and exceptions turned into statuses.
-#include "api/backends.h"
+// The C interface: presets, with exceptions turned into statuses.
 #include "api/status.h"
 #include "cpu/float_mode.h"
 #include "cpu/thread_pool.h"
-#include "gatequant/gatequant.h"
-#include "ops/error.h"
-#include "ops/mx_call.h"
-#include "ops/row_calls.h"
-#include "ops/source.h"
+#include "ops/backends.h"
+#include "ops/call.h"
 
 namespace gatequant {
 namespace {
 
-constexpr gq_gate_gelu_options kGateGeluDefaults{false, 128, GQ_GELU_TANH};
-constexpr gq_dual_axis_options kDualAxisDefaults{true, GQ_ROUND_RINT, 0, GQ_E5M2, 0};
-constexpr gq_mx_options kMxDefaults{GQ_E4M3,       GQ_AXES_BOTH,    GQ_SCALE_RCEIL,
-                                    GQ_ROUND_RINT, GQ_LAYOUT_PLAIN, nullptr};
-constexpr gq_glu_quant_options kGluQuantDefaults{GQ_INT8, 0, nullptr};
-
-thread_local ErrorText last_error{};
+thread_local LastError last_error{};
 
 template <class Body>
 gq_status guarded(Body body) noexcept {
   return status_of(last_error, [&] {
-    // Planning does float arithmetic too.
     const cpu::IeeeFloatMode float_mode;
     body();
   });
 }
 
-template <class Options>
-const Options& given_or(const Options* options, const Options& defaults) {
-  return options != nullptr ? *options : defaults;
+using Outputs = ByRole<const gq_tensor*>;
+
+Outputs by_role(const gq_mx_outputs* out) {
+  require(out != nullptr, "out", " is null, but is required");
+#define GQ_ADDRESS(field, number, role, word) &out->field,
+  return {{GQ_ROLES(GQ_ADDRESS)}};
 }
 
-template <class Plan>
-void execute(const Plan& plan, gq_device device, const gq_context* context) {
-  const Execution execution{given_or(context, gq_context{}), device.index};
-  require(execution.context.max_workers >= 0, "max_workers is ", execution.context.max_workers,
-          ", but must not be negative");
-  if (const Failure failure = backend_for(device).run(plan, execution)) fail(GQ_DEVICE_ERROR, failure);
+Outputs by_role(const gq_tensor* data, const gq_tensor* scales = nullptr) { return {{data, scales}}; }
+
+// These two take a function, so that the preset's failures too become statuses.
+template <class Preset, class... Out>
+gq_status describe_outputs(Preset preset, Out*... out) {
+  return guarded([&] {
+    const Request request = preset();
+    const Call call(request);
+    const Outputs places = by_role(out...);
+    ByRole<gq_tensor> described;
+    for (const auto& [role, word, field] : kChoices<Role>) {
+      described[role] = call.describe(role);
+      require(places[role] != nullptr || described[role].rank == 0, request.names->output(role),
+              " is null, but is required");
+    }
+    for (const auto& [role, word, field] : kChoices<Role>) {
+      if (places[role] != nullptr) *const_cast<gq_tensor*>(places[role]) = described[role];
+    }
+  });
 }
 
-template <class Call, class... Outputs>
-void run(Call call, const gq_context* context, const Outputs*... outputs) {
-  execute(call.plan(outputs...), call.device(), context);
+template <class Preset, class... Out>
+gq_status quantize(Preset preset, const gq_context* context, const Out*... out) {
+  return guarded([&] {
+    Call call(preset());
+    run(call.plan(by_role(out...)), call.device(), context);
+  });
 }
 
 }  // namespace
@@ -52,7 +60,8 @@ void run(Call call, const gq_context* context, const Outputs*... outputs) {
 
 using namespace gatequant;
 
-const char* gq_last_error() { return last_error.data(); }
+const char* gq_last_error() { return last_error.message.data(); }
+const char* gq_last_error_argument() { return last_error.argument.data(); }
 int32_t gq_default_workers() { return cpu::available_cores(); }
 bool gq_built_with_cuda() { return built_with_cuda(); }
 
@@ -74,98 +83,92 @@ int64_t gq_tensor_bytes(const gq_tensor* tensor) { return tensor != nullptr ? ex
 
 gq_device gq_device_of(const void* address) { return device_of(address); }
 
-gq_gate_gelu_options gq_gate_gelu_defaults() { return kGateGeluDefaults; }
-gq_dual_axis_options gq_dual_axis_defaults() { return kDualAxisDefaults; }
-gq_glu_options gq_glu_defaults() { return kGluDefaults; }
-gq_mx_options gq_mx_defaults() { return kMxDefaults; }
-gq_glu_quant_options gq_glu_quant_defaults() { return kGluQuantDefaults; }
-
 gq_status gq_gate_gelu_quant_outputs(const gq_tensor* x, const gq_tensor* scale,
                                      const gq_gate_gelu_options* options, gq_tensor* out) {
-  return guarded([&] { GateGeluCall(x, scale, given_or(options, kGateGeluDefaults)).describe(out); });
+  return describe_outputs([&] { return presets::gate_gelu_quant(x, scale, options); }, out);
 }
 
 gq_status gq_gate_gelu_quant(const gq_tensor* x, const gq_tensor* scale, const gq_gate_gelu_options* options,
                              const gq_tensor* out, const gq_context* context) {
-  return guarded([&] { run(GateGeluCall(x, scale, given_or(options, kGateGeluDefaults)), context, out); });
+  return quantize([&] { return presets::gate_gelu_quant(x, scale, options); }, context, out);
 }
 
 gq_status gq_swiglu_mx_quant_with_dual_axis_outputs(const gq_tensor* x, const gq_tensor* group_index,
                                                     const gq_dual_axis_options* options, gq_mx_outputs* out) {
-  return guarded(
-      [&] { MxCall::dual_axis(x, group_index, given_or(options, kDualAxisDefaults)).describe(out); });
+  return describe_outputs([&] { return presets::swiglu_mx_quant_with_dual_axis(x, group_index, options); },
+                          out);
 }
 
 gq_status gq_swiglu_mx_quant_with_dual_axis_check(const gq_tensor* x, const gq_tensor* group_index,
                                                   const gq_dual_axis_options* options,
                                                   const gq_mx_outputs* out) {
-  return guarded(
-      [&] { MxCall::dual_axis(x, group_index, given_or(options, kDualAxisDefaults)).check_outputs(out); });
+  return guarded([&] {
+    Call(presets::swiglu_mx_quant_with_dual_axis(x, group_index, options)).check_outputs(by_role(out));
+  });
 }
 
 gq_status gq_swiglu_mx_quant_with_dual_axis(const gq_tensor* x, const gq_tensor* group_index,
                                             const gq_dual_axis_options* options, const gq_mx_outputs* out,
                                             const gq_context* context) {
-  return guarded(
-      [&] { run(MxCall::dual_axis(x, group_index, given_or(options, kDualAxisDefaults)), context, out); });
+  return quantize([&] { return presets::swiglu_mx_quant_with_dual_axis(x, group_index, options); }, context,
+                  out);
 }
 
 gq_status gq_mx_quant_outputs(const gq_tensor* v, const gq_mx_options* mx, gq_mx_outputs* out) {
-  return guarded([&] { MxCall::identity(v, given_or(mx, kMxDefaults)).describe(out); });
+  return describe_outputs([&] { return presets::mx_quant(v, mx); }, out);
 }
 
 gq_status gq_mx_quant(const gq_tensor* v, const gq_mx_options* mx, const gq_mx_outputs* out,
                       const gq_context* context) {
-  return guarded([&] { run(MxCall::identity(v, given_or(mx, kMxDefaults)), context, out); });
+  return quantize([&] { return presets::mx_quant(v, mx); }, context, out);
 }
 
 gq_status gq_glu_mx_quant_outputs(const gq_tensor* x, const gq_glu_options* glu, const gq_mx_options* mx,
                                   gq_mx_outputs* out) {
-  return guarded(
-      [&] { MxCall::glu(x, given_or(glu, kGluDefaults), given_or(mx, kMxDefaults)).describe(out); });
+  return describe_outputs([&] { return presets::glu_mx_quant(x, glu, mx); }, out);
 }
 
 gq_status gq_glu_mx_quant(const gq_tensor* x, const gq_glu_options* glu, const gq_mx_options* mx,
                           const gq_mx_outputs* out, const gq_context* context) {
-  return guarded(
-      [&] { run(MxCall::glu(x, given_or(glu, kGluDefaults), given_or(mx, kMxDefaults)), context, out); });
+  return quantize([&] { return presets::glu_mx_quant(x, glu, mx); }, context, out);
 }
 
 gq_status gq_glu_backward_mx_quant_outputs(const gq_tensor* grad, const gq_tensor* x,
                                            const gq_glu_options* glu, const gq_mx_options* mx,
                                            gq_mx_outputs* out) {
-  return guarded([&] {
-    MxCall::glu_backward(grad, x, given_or(glu, kGluDefaults), given_or(mx, kMxDefaults)).describe(out);
-  });
+  return describe_outputs([&] { return presets::glu_backward_mx_quant(grad, x, glu, mx); }, out);
 }
 
 gq_status gq_glu_backward_mx_quant(const gq_tensor* grad, const gq_tensor* x, const gq_glu_options* glu,
                                    const gq_mx_options* mx, const gq_mx_outputs* out,
                                    const gq_context* context) {
-  return guarded([&] {
-    run(MxCall::glu_backward(grad, x, given_or(glu, kGluDefaults), given_or(mx, kMxDefaults)), context, out);
-  });
+  return quantize([&] { return presets::glu_backward_mx_quant(grad, x, glu, mx); }, context, out);
 }
 
 gq_status gq_glu_quant_outputs(const gq_tensor* x, const gq_glu_options* glu,
                                const gq_glu_quant_options* options, gq_tensor* data, gq_tensor* scales) {
-  return guarded([&] {
-    GluQuantCall(x, given_or(glu, kGluDefaults), given_or(options, kGluQuantDefaults)).describe(data, scales);
-  });
+  return describe_outputs([&] { return presets::glu_quant(x, glu, options); }, data, scales);
 }
 
 gq_status gq_glu_quant(const gq_tensor* x, const gq_glu_options* glu, const gq_glu_quant_options* options,
                        const gq_tensor* data, const gq_tensor* scales, const gq_context* context) {
-  return guarded([&] {
-    run(GluQuantCall(x, given_or(glu, kGluDefaults), given_or(options, kGluQuantDefaults)), context, data,
-        scales);
-  });
+  return quantize([&] { return presets::glu_quant(x, glu, options); }, context, data, scales);
+}
+
+gq_status gq_quant_outputs(const gq_tensor* v, const gq_glu_quant_options* options, gq_tensor* data,
+                           gq_tensor* scales) {
+  return describe_outputs([&] { return presets::quant(v, options); }, data, scales);
+}
+
+gq_status gq_quant(const gq_tensor* v, const gq_glu_quant_options* options, const gq_tensor* data,
+                   const gq_tensor* scales, const gq_context* context) {
+  return quantize([&] { return presets::quant(v, options); }, context, data, scales);
 }
 
 gq_status gq_mx_dequantize(const gq_tensor* data, const gq_tensor* scales, const gq_mx_options* mx,
                            const gq_tensor* out, const gq_context* context) {
   return guarded([&] {
-    const DequantizePlan plan = plan_dequantize(data, scales, given_or(mx, kMxDefaults), out);
-    execute(plan, out->device, context);
+    const DequantizePlan plan = Call::plan_dequantize(presets::mx_dequantize(out, mx), data, scales);
+    run(plan, out->device, context);
   });
 }

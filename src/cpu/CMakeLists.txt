@@ -3,12 +3,12 @@
 target_sources(gatequant_core PRIVATE
   dequantize_driver.cc
   isa.cc
-  key_maker.cc
-  mx_driver.cc
+  key_quantizer.cc
   operands.cc
-  row_drivers.cc
+  quantize_driver.cc
+  row_workers.cc
+  source_rows.cc
   thread_pool.cc
-  tile_quantizer.cc
   tile_scales.cc
   workers.cc)
 

@@ -1,11 +1,11 @@
 // Tables that turn MX encoding into byte arithmetic.
 //
 // A power-of-two scale changes only a value's exponent, so the mantissa's part can be looked up.
-// With b mantissa bits in the format, every rounding boundary, in subnormal binades too, lies on one of
+// With b mantissa bits in the element, every rounding boundary, in subnormal binades too, lies on one of
 // 2^(b+1) marks in a binade, and a tie on a mark always goes the same way. A value's *slot* is the last
 // mark that it counts as past: -1 if it is exactly on the first and ties there go down.
 //
-// Let t count binades up from the block's floor, at and under which all rounds to 0, and u = t * 2^b. Then
+// Let t count binades up from the block's cutoff, at and under which all rounds to 0, and u = t * 2^b. Then
 //   the code, if subnormal   = subnormal_codes[u + slot / 2 - 2^b]
 //   the code, if normal      = u + (slot + 1) / 2 - (b + 1) * 2^b          (slot / 2 when truncating)
 // and the one that does not apply is never the larger. Both sums are offset so that a saturating
@@ -18,12 +18,12 @@
 
 namespace gatequant::cpu {
 
-// A block's floor is this far below its scale byte.
-constexpr int floor_depth(Format format) {
-  return traits(format).mantissa_bits + 2 - traits(format).min_exponent;
+// A block's cutoff is this far below its scale byte.
+constexpr int cutoff_depth(Element element) {
+  return traits(element).mantissa_bits + 2 - traits(element).min_exponent;
 }
 
-constexpr int subnormal_entries(Format format) { return format == Format::kE4M3 ? 32 : 16; }
+constexpr int subnormal_entries(Element element) { return traits(element).mantissa_bits > 2 ? 32 : 16; }
 
 struct CodeTables {
   template <size_t kSize>
@@ -43,10 +43,10 @@ struct CodeTables {
 };
 
 // Floor truncates here; the encoder then adds one to the negative values that are not exact.
-constexpr CodeTables make_code_tables(Format format, Rounding rounding) {
-  const FormatTraits t = traits(format);
+constexpr CodeTables make_code_tables(Element element, Rounding rounding) {
+  const FormatTraits t = traits(element);
   const int b = t.mantissa_bits;
-  const int entries = subnormal_entries(format);
+  const int entries = subnormal_entries(element);
   const bool truncate = rounding == Rounding::kFloor;
   CodeTables tables{};
   tables.index_base = static_cast<uint8_t>(256 - entries - (1 << b) - 1);
@@ -66,14 +66,14 @@ constexpr CodeTables make_code_tables(Format format, Rounding rounding) {
     tables.code_by_mantissa[mantissa] = tables.code_base + (slot < 0 ? 0 : tables.code_step[slot]);
   }
   for (int i = 0; i < entries; ++i) {
-    const uint32_t just_past = ((kScaleBias + 1 - floor_depth(format)) << 23) + (i << (23 - b)) + 1;
+    const uint32_t just_past = ((kScaleBias + 1 - cutoff_depth(element)) << 23) + (i << (23 - b)) + 1;
     tables.subnormal_codes[64 - entries + i] =
         static_cast<uint8_t>(lesser(round_magnitude(t, rounding, just_past, 0), 1U << b));
   }
   return tables;
 }
 
-template <Format kFormat, Rounding kRounding>
-inline constexpr CodeTables kCodeTables = make_code_tables(kFormat, kRounding);
+template <Element kElement, Rounding kRounding>
+inline constexpr CodeTables kCodeTables = make_code_tables(kElement, kRounding);
 
 }  // namespace gatequant::cpu

@@ -13,28 +13,30 @@ class ColumnWriter {
   static constexpr int64_t kPitch = kMaxRun + kCacheLine;
 
   struct Scratch {
-    alignas(kCacheLine) uint8_t codes[kSlab * kPitch];
+    alignas(kCacheLine) uint8_t codes[kTileRows * kPitch];
   };
 
-  ColumnWriter(const Kernels& kernels, const MxPlan& plan, bool stream, Scratch& scratch)
+  ColumnWriter(const Kernels& kernels, const Plan& plan, bool stream, Scratch& scratch)
       : kernels_(kernels), plan_(plan), stream_(stream), codes_{scratch.codes, kPitch} {}
 
   // Where to put the codes, one a byte, of `rows` rows from `row` of the tile. All earlier bands' must be
   // there.
-  OutLines add_band(const GroupTile& tile, int64_t row, int64_t rows) {
-    const CodePlace place = code_place(plan_.geometry, Axes::kCol, tile.span, tile.row + row, tile.col);
-    if (place.line != first_.line || place.index != first_.index + rows_ || place.index % kSlab == 0) flush();
+  OutLines add_band(const Tile& tile, int64_t row, int64_t rows) {
+    const CodePlace place = code_place(plan_.col, *tile.span, tile.row + row, tile.col);
+    if (place.line != first_.line || place.index != first_.index + rows_ || place.index % kTileRows == 0)
+      flush();
     if (rows_ == 0) first_ = place;
     cols_ = tile.cols;
     const OutLines band{codes_.line(rows_), kPitch};
-    for (int64_t padding = rows; padding < kBlock; ++padding) std::fill_n(band.line(padding), cols_, 0);
-    rows_ += kBlock;
+    for (int64_t padding = rows; padding < plan_.groups.padding.col_data; ++padding)
+      std::fill_n(band.line(padding), cols_, 0);
+    rows_ += plan_.groups.padding.col_data;
     return band;
   }
 
   void flush() {
     if (rows_ == 0) return;
-    const int64_t packed = values_per_byte(plan_.geometry.format);
+    const int64_t packed = values_per_byte(plan_.scheme.element);
     if (packed == 2) kernels_.pack_lines(codes_, rows_ / 2, cols_);
     const OutLines out{plan_.col.data.line(first_.line) + first_.index / packed, plan_.col.data.pitch};
     kernels_.transpose({codes_.data, kPitch}, rows_ / packed, cols_, out, stream_);
@@ -43,7 +45,7 @@ class ColumnWriter {
 
  private:
   const Kernels& kernels_;
-  const MxPlan& plan_;
+  const Plan& plan_;
   bool stream_;
   OutLines codes_;
 

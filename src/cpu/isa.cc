@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/drivers.h"
+#include "cpu/kernels.h"
 #include "reference/backend.h"
 
 namespace gatequant::cpu {
@@ -17,18 +17,16 @@ class VectorBackend final : public Backend {
  public:
   explicit constexpr VectorBackend(const Kernels& kernels) : kernels_(kernels) {}
 
-  Failure run(const MxPlan& plan, const Execution& on) const override { return run_plan(plan, on); }
-  Failure run(const GateGeluPlan& plan, const Execution& on) const override { return run_plan(plan, on); }
-  Failure run(const GluQuantPlan& plan, const Execution& on) const override { return run_plan(plan, on); }
-  Failure run(const DequantizePlan& plan, const Execution& on) const override { return run_plan(plan, on); }
-
- private:
-  template <class Plan>
-  Failure run_plan(const Plan& plan, const Execution& execution) const {
-    drive(kernels_, plan, execution.context);
+  Failure run(const Plan& plan, const Execution& execution) const override {
+    quantize(kernels_, plan, execution.context);
+    return nullptr;
+  }
+  Failure run(const DequantizePlan& plan, const Execution& execution) const override {
+    dequantize(kernels_, plan, execution.context);
     return nullptr;
   }
 
+ private:
   const Kernels& kernels_;
 };
 

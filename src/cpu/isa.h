@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "ops/backend.h"
+#include "plan/backend.h"
 
 namespace gatequant::cpu {
 

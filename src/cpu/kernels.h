@@ -1,10 +1,11 @@
 // The vector loops that each instruction set provides. The drivers, which are compiled once, join them.
 //
-// MX values pass between loops as keys: a float32's top 16 bits, the last of them set if any lower bit
-// is. Every later rounding keeps fewer bits, so it treats a key as it would the value.
+// Values under power-of-two scales pass between loops as keys: a float32's top 16 bits, the last of them set
+// if any lower bit is. Every later rounding keeps fewer bits, so it treats a key as it would the value.
+// Other values pass in their own dtype.
 #pragma once
 
-#include "ops/plans.h"
+#include "plan/layout.h"
 
 namespace gatequant::cpu {
 
@@ -13,9 +14,11 @@ inline constexpr int64_t kCacheLine = 64;
 inline constexpr int64_t kMinRun = 64;
 // The most columns that a loop is given at a time.
 inline constexpr int64_t kMaxRun = 2048;
+// The most rows of a tile: one tile of swizzled scales.
+inline constexpr int64_t kTileRows = kSwizzleLines;
 // The later loops take this many values a step. Scratch rows are padded to it, and strips to eight blocks.
 inline constexpr int64_t kStepValues = 64;
-inline constexpr int64_t kStripMultiple = 8 * int64_t{kBlock};
+inline constexpr int64_t kStripMultiple = 8 * int64_t{kMxBlock};
 
 // Where a run of one input starts, and where the run to be read some time after it does. The loops prefetch
 // the second at the pace they work: their arithmetic leaves the hardware no time to run ahead.
@@ -39,21 +42,21 @@ struct Operands {
   float weight;
 };
 
-struct KeyRow {
-  uint16_t* keys;
+// Where a source loop puts a run: its values, rounded to their dtype, or their keys.
+struct RowBuffer {
+  uint8_t* data;
   // For float32, whose subnormals lose too much as keys: keys of the magnitudes times 2^149.
-  uint16_t* lifted;
+  uint16_t* subnormal_keys;
 };
 
-struct KeyRows {
-  KeyRow values;  // of a backward call, the gate's gradient
-  KeyRow up_gradient;
+struct SourceOutputs {
+  bool as_keys;
+  RowBuffer values;  // of a backward call, the gate's gradient
+  RowBuffer up_gradient;
   float* weight_terms;  // may be null
 };
 
-using KeysLoop = void (*)(const Glu&, const Operands&, int64_t count, const KeyRows&);
-// Writes values, rounded to their dtype, times `factors` (which may be null).
-using ValuesLoop = void (*)(const Glu&, const Operands&, int64_t count, const float* factors, float* values);
+using SourceLoop = void (*)(const Glu&, const Operands&, int64_t count, const SourceOutputs&);
 
 struct Int8Row {
   const float* scale;
@@ -61,23 +64,24 @@ struct Int8Row {
   uint8_t* out;
   bool stream;
 };
-using GateGeluLoop = void (*)(const Glu&, const Operands&, int64_t count, const Int8Row&);
+using GivenScaleLoop = void (*)(const Glu&, const Operands&, int64_t count, const Int8Row&);
 
-// What a set of blocks needs beyond the common path. Each level includes the one before.
-enum class Care : uint8_t { kNone, kNan, kTiny };
+// The hardest block that an encoder must handle: one with a NaN scale, or one so small that subnormal values
+// matter. Each encoder also handles the kinds before its own.
+enum class BlockKind : uint8_t { kOrdinary, kNan, kTiny };
 
 struct BlockScales {
   uint8_t* bytes;
-  uint8_t* floors;  // the exponent of the values that are too small to round up to the least code
+  uint8_t* cutoffs;  // the exponent of the values that are too small to round up to the least code
 };
 
 struct EncodeJob {
   int64_t rows;
   int64_t cols;
-  int64_t width;           // the pitch of the three scratch arrays, in values
-  const uint16_t* keys;    // read by the row side
-  const uint16_t* lifted;  // null unless float32
-  uint8_t* fields;         // what the row side leaves for the column side; null if there is none
+  int64_t width;                   // the pitch of the three scratch arrays, in values
+  const uint16_t* keys;            // read by the row side
+  const uint16_t* subnormal_keys;  // null unless float32
+  uint8_t* fields;                 // what the row side leaves for the column side; null if there is none
   BlockScales scales;
   OutLines out;
   Prefetch prefetch;
@@ -87,7 +91,7 @@ struct EncodeJob {
 using EncodeLoop = void (*)(const EncodeJob&);
 inline constexpr int64_t kFieldBytes = 2;
 
-// Indexed by Care.
+// Indexed by BlockKind.
 struct Encoders {
   EncodeLoop rows[3];
   EncodeLoop columns[3];
@@ -110,40 +114,44 @@ struct DecodeRow {
 using DecodeLoop = void (*)(const DecodeRow&);
 
 struct ScaledRow {
-  const float* values;  // padded with zeros to whole blocks
+  const uint8_t* values;  // readable to a multiple of kStepValues
   int64_t count;
-  const float* scales;  // one for each kWideBlock values
+  const float* scales;  // one for each kFloatBlock values
   Prefetch prefetch;
   uint8_t* out;
   bool stream;
 };
 
+using ScaledLoop = void (*)(const ScaledRow&);
+
 struct Kernels {
-  KeysLoop (*keys_loop)(const Source&);
-  ValuesLoop (*values_loop)(const Source&);
-  GateGeluLoop (*gate_gelu_loop)(const GateGeluPlan&);
-  Encoders (*encoders)(Format, Rounding);
-  WidenLoop (*widen_loop)(Format, Packing);
-  DecodeLoop (*decode_loop)(Dtype, Axes);
+  SourceLoop (*source_loop)(const Source&);
+  // Activates, scales and encodes in one go: with nothing to measure, no value needs to wait.
+  GivenScaleLoop (*given_scale_loop)(const Source&);
+  ScaledLoop (*scaled_loop)(Dtype, Element);
+  Encoders (*encoders)(Element, Rounding);
+  WidenLoop (*widen_loop)(Element, Packing);
+  DecodeLoop (*decode_loop)(Dtype, Axis, bool saturate);
 
   // Largest magnitudes, as keys shifted left by one, of `count` keys in rows of `width`: each row block's
   // goes to `row_amax`, and each column's raises `col_amax`. Either may be null.
   void (*measure)(const uint16_t* keys, int64_t count, int64_t width, uint16_t* row_amax, uint16_t* col_amax);
   // Writes whole vectors.
-  Care (*scale_blocks)(Format, ScaleRule, const uint16_t* amax, int64_t count, const BlockScales&);
+  BlockKind (*scale_blocks)(Element, ScaleRule, const uint16_t* amax, int64_t count, const BlockScales&);
 
   // What a row encoder does for the column side, and no more.
   EncodeLoop split_keys;
-  // Reads and writes whole vectors.
-  void (*widen_scales)(const uint8_t* bytes, int64_t count, float* scales);
+  // Reads and writes whole vectors. Returns whether a scale is `large` or more.
+  bool (*widen_scales)(const uint8_t* bytes, int64_t count, uint8_t large, float* scales);
 
-  // The largest magnitude_bits() of each kWideBlock values.
-  void (*measure_wide_blocks)(const float* values, int64_t blocks, uint32_t* amax);
-  void (*encode_scaled)(RowFormat, const ScaledRow&);
+  // Each block's largest magnitude_bits(). Reads to a multiple of kStepValues.
+  void (*measure_blocks)(Dtype, const uint8_t* values, int64_t count, int64_t block, uint32_t* amax);
+  // Reads kMinRun values at least.
+  void (*multiply)(Dtype, const uint8_t* values, const float* factors, int64_t count, float* products);
 
   void (*unzip)(Dtype, const uint8_t* pairs, int64_t count, uint8_t* even, uint8_t* odd);
   // Reads and writes whole vectors.
-  void (*zip_keys)(const uint16_t* even, const uint16_t* odd, int64_t count, uint16_t* pairs);
+  void (*zip)(int64_t size, const void* even, const void* odd, int64_t count, void* pairs);
   void (*add)(const float* terms, int64_t count, float* sums);
   // Line i of `lines` becomes lines 2i and 2i + 1, the first in the low nibbles. Works on whole vectors.
   void (*pack_lines)(OutLines lines, int64_t count, int64_t bytes);
@@ -152,5 +160,9 @@ struct Kernels {
   // Turns `count` lines of `bytes` into `bytes` lines of `count`. Reads in runs of 16 bytes.
   void (*transpose)(InLines from, int64_t count, int64_t bytes, OutLines to, bool stream);
 };
+
+// The drivers cut a plan into tiles, and take each tile through the loops.
+void quantize(const Kernels& kernels, const Plan& plan, const gq_context& context);
+void dequantize(const Kernels& kernels, const DequantizePlan& plan, const gq_context& context);
 
 }  // namespace gatequant::cpu

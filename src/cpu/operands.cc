@@ -17,34 +17,28 @@ void stage(Stream& stream, int64_t count, int64_t size, uint8_t* buffer) {
 
 Prefetch deferred_input(const Source& source, Position later, int64_t count) {
   const int64_t size = byte_size(source.dtype);
-  int64_t col = later.col;
-  if (source.stage != Stage::kIdentity) {
-    col = source.gate == GateSide::kInterleaved ? 2 * col + count : source.up_col(col);
-  }
-  return {{source.x.line(std::min(later.row, source.rows - 1)) + col * size, source.x.pitch},
-          kStepValues * size};
+  const InLines lines = source.kind == SourceKind::kMatrix || source.interleaved() ? source.gate : source.up;
+  const int64_t col = source.interleaved() ? 2 * later.col + count : later.col;
+  return {{lines.line(later.row) + col * size, lines.pitch}, kStepValues * size};
 }
 
 Operands OperandReader::read(const Kernels& kernels, const Source& source, Position first, int64_t count,
                              Position later) {
   const int64_t size = byte_size(source.dtype);
-  later.row = std::min(later.row, source.rows - 1);
-  const auto stream = [&](InLines lines, int64_t col, int64_t later_col) {
-    return Stream{lines.line(first.row) + col * size, lines.line(later.row) + later_col * size};
+  const auto stream = [&](InLines lines, int64_t step) {
+    return Stream{lines.line(first.row) + first.col * step, lines.line(later.row) + later.col * step};
   };
-  Operands operands{.gate = {}, .up = {}, .grad = {}, .weight = source.weight(first.row)};
-  if (source.stage == Stage::kIdentity) {
-    operands.gate = stream(source.x, first.col, later.col);
-  } else if (source.gate == GateSide::kInterleaved) {
-    const Stream pairs = stream(source.x, 2 * first.col, 2 * later.col);
+  Operands operands{
+      .gate = stream(source.gate, size), .up = {}, .grad = {}, .weight = source.weight(first.row)};
+  if (source.interleaved()) {
+    const Stream pairs = stream(source.gate, 2 * size);
     kernels.unzip(source.dtype, pairs.now, count, gate_.data(), up_.data());
     operands.gate = {gate_.data(), pairs.later};
     operands.up = {up_.data(), pairs.later + count * size};
-  } else {
-    operands.gate = stream(source.x, source.gate_col(first.col), source.gate_col(later.col));
-    operands.up = stream(source.x, source.up_col(first.col), source.up_col(later.col));
+  } else if (source.kind != SourceKind::kMatrix) {
+    operands.up = stream(source.up, size);
   }
-  if (source.stage == Stage::kGluBackward) operands.grad = stream(source.grad, first.col, later.col);
+  if (source.kind == SourceKind::kGluBackward) operands.grad = stream(source.grad, size);
   if (count < kMinRun) {
     stage(operands.gate, count, size, gate_.data());
     stage(operands.up, count, size, up_.data());

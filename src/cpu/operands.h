@@ -22,7 +22,7 @@ Prefetch deferred_input(const Source& source, Position later, int64_t count);
 class OperandReader {
  public:
   // The `count` pairs from `first` on, which can be read for kMinRun at least. As many from `later` on
-  // will be prefetched; they need not all exist.
+  // will be prefetched; their row must exist, but they need not.
   Operands read(const Kernels& kernels, const Source& source, Position first, int64_t count, Position later);
   // The same for a call's float32 vector, which may be null.
   const float* read_factors(const float* factors, int64_t first, int64_t count);

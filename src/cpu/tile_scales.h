@@ -5,14 +5,9 @@
 
 namespace gatequant::cpu {
 
-// A tile's dense row scales have a line for each row, and its
-// dense column scales a line for each band. To be written they must hold zeros up to the whole slab's
-// lines, and up to the layout's padding along each line.
-void write_row_scales(const MxGeometry& g, const GroupTile& tile, InLines dense, uint8_t* scales);
-void write_col_scales(const MxGeometry& g, const GroupTile& tile, InLines dense, uint8_t* scales);
-
-// These fill the same padding.
-void read_row_scales(const MxGeometry& g, const GroupTile& tile, OutLines dense, const uint8_t* scales);
-void read_col_scales(const MxGeometry& g, const GroupTile& tile, OutLines dense, const uint8_t* scales);
+// A tile's dense row scales have a line for each row, and its dense column scales a line for each band. To be
+// written they must hold zeros wherever the layout pads the tile. Reading fills that padding too.
+void write_scales(const Geometry& g, const Side& side, const Tile& tile, InLines dense);
+void read_scales(const Geometry& g, const Side& side, const Tile& tile, OutLines dense);
 
 }  // namespace gatequant::cpu

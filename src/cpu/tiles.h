@@ -6,112 +6,102 @@
 #include <vector>
 
 #include "cpu/workers.h"
-#include "ops/layout.h"
 
 namespace gatequant::cpu {
 
+// Within one group. With column blocks, it starts at the top of one; with swizzled scales, at the top of
+// their tile.
 struct Tile {
   int64_t row;
   int64_t rows;
   int64_t col;
   int64_t cols;
+  const GroupSpan* span;
 };
 
-// Within one slab of one group, from the top of a band. In the gemm layout, from the top of the slab.
-struct GroupTile : Tile {
-  GroupSpan span;
+// A few rows of a tile, within one band: the rows of a column block. `row` counts from the top of the tile.
+struct Strip {
+  int64_t row;
+  int64_t rows;
 };
 
-// Pieces of equal width, in multiples of kSlab so that none shares a swizzled tile or a cache line.
-class ColumnSplit {
+// The order of the tiles, and what a unit of work is.
+enum class Walk : uint8_t {
+  kAcross,
+  kDown,       // suits column-major data
+  kWholeRows,  // across, with all the tiles that share their rows in one unit
+};
+
+struct Tiling {
+  int64_t height;
+  int64_t cols;    // how many to cover
+  int64_t widest;  // or kUncut
+  Walk walk;
+
+  static constexpr int64_t kUncut = INT64_MAX / 2;
+};
+
+// Workers slow each other down when they write the same rows, so few rows are cut as fine as blocks allow.
+inline int64_t tile_height(const Geometry& g, const Side& side, const Workers& workers) {
+  int64_t height = kTileRows;
+  if (side.scale_order == ScaleOrder::kSwizzled || workers.count() == 1) return height;
+  while (height > greater(g.scheme.block, kMxBlock) &&
+         g.rows < height * workers.count() * (height == kTileRows ? 4 : 1))
+    height /= 2;
+  return height;
+}
+
+class Tiles {
  public:
-  ColumnSplit() = default;
-  // No wider than `widest`, and narrower where `rows` of them would leave workers unevenly loaded.
-  ColumnSplit(int64_t cols, int64_t widest, int64_t rows, const Workers& workers) : cols_(cols) {
-    int64_t pieces = std::max<int64_t>(ceil_div(cols, widest), 1);
-    if (rows < 4 * int64_t{workers.count()} && rows * pieces % workers.count() != 0) {
-      pieces = round_up(pieces, ceil_div<int64_t>(workers.count(), std::gcd(rows, workers.count())));
-    }
-    width_ = std::max<int64_t>(round_up(ceil_div(cols, pieces), kSlab), kSlab);
-    count_ = ceil_div(cols, width_);
-  }
-
-  int64_t count() const { return count_; }
-
-  Tile piece(int64_t index, int64_t row, int64_t rows) const {
-    return {row, rows, index * width_, std::min(width_, cols_ - index * width_)};
-  }
-
- private:
-  int64_t cols_ = 0;
-  int64_t width_ = 0;
-  int64_t count_ = 0;
-};
-
-// The order of the tiles. Column-major data is best met by going down.
-enum class Walk : uint8_t { kAcross, kDown };
-
-// Cuts each group into pieces of rows, and each of those into pieces of columns.
-class GroupTiles {
- public:
-  // Covers the first `cols` columns.
-  GroupTiles(const MxGeometry& g, int64_t cols, int64_t widest, Walk walk, const Workers& workers)
-      : walk_(walk), height_(height_for(g, workers)) {
-    groups_.reserve(static_cast<size_t>(g.groups.count));
-    last_ = for_each_group(g.groups, [&](const GroupSpan& span) {
-      groups_.push_back({span, stacks_});
-      stacks_ += ceil_div(span.end - span.start, height_);
+  Tiles(const Groups& groups, const Tiling& tiling, const Workers& workers) : tiling_(tiling) {
+    groups_.reserve(static_cast<size_t>(groups.count));
+    for_each_group(groups, [&](const GroupSpan& span) {
+      groups_.push_back({span, down_});
+      down_ += ceil_div(span.end - span.start, tiling.height);
     });
-    split_ = ColumnSplit(cols, widest, stacks_, workers);
+    // Equal widths, and narrower ones where few tiles would leave the workers unevenly loaded.
+    across_ = std::max<int64_t>(ceil_div(tiling.cols, tiling.widest), 1);
+    if (tiling.widest != Tiling::kUncut && down_ < 4 * int64_t{workers.count()} &&
+        down_ * across_ % workers.count() != 0) {
+      across_ = round_up(across_, ceil_div<int64_t>(workers.count(), std::gcd(down_, workers.count())));
+    }
+    // No two tiles may share a block, a tile of swizzled scales or a cache line.
+    width_ = std::max<int64_t>(pad_to(ceil_div(tiling.cols, across_), kSwizzleLines), kSwizzleLines);
+    across_ = ceil_div(tiling.cols, width_);
   }
 
-  const GroupSpan& last_group() const { return last_; }
-  // A stack is the tiles that have the same rows.
-  int64_t stacks() const { return stacks_; }
-  int64_t tiles_per_stack() const { return split_.count(); }
-  int64_t count() const { return stacks_ * split_.count(); }
+  const GroupSpan& last_group() const { return groups_.back().span; }
+  int64_t count() const { return down_ * across_; }
+  int64_t per_unit() const { return tiling_.walk == Walk::kWholeRows ? std::max<int64_t>(across_, 1) : 1; }
 
-  // `stack` must exist; `piece` need not.
-  GroupTile tile(int64_t stack, int64_t piece) const {
-    const auto& [span, first_stack] =
-        *(std::ranges::upper_bound(groups_, stack, {}, &Entry::first_stack) - 1);
-    const int64_t row = span.start + (stack - first_stack) * height_;
-    return {split_.piece(piece, row, std::min(height_, span.end - row)), span};
-  }
-  GroupTile tile(int64_t index) const {
-    if (walk_ == Walk::kDown) return tile(index % stacks_, index / stacks_);
-    return tile(index / split_.count(), index % split_.count());
+  Tile operator[](int64_t index) const {
+    const int64_t down = tiling_.walk == Walk::kDown ? index % down_ : index / across_;
+    const int64_t col = (tiling_.walk == Walk::kDown ? index / down_ : index % across_) * width_;
+    const auto& [span, first] = *(std::ranges::upper_bound(groups_, down, {}, &Entry::first) - 1);
+    const int64_t row = span.start + (down - first) * tiling_.height;
+    return {row, std::min(tiling_.height, span.end - row), col, std::min(width_, tiling_.cols - col), &span};
   }
 
  private:
   struct Entry {
     GroupSpan span;
-    int64_t first_stack;
+    int64_t first;  // how many tiles lie above it
   };
 
-  // Workers slow each other down when they write the same rows, so few rows are cut as fine as can be.
-  static int64_t height_for(const MxGeometry& g, const Workers& workers) {
-    if (g.layout == Layout::kGemm || workers.count() == 1) return kSlab;
-    int64_t height = kSlab;
-    while (height > kBlock && g.rows < height * workers.count() * (height == kSlab ? 4 : 1)) height /= 2;
-    return height;
-  }
-
-  Walk walk_;
-  int64_t height_;
-  int64_t stacks_ = 0;
+  Tiling tiling_;
   std::vector<Entry> groups_;
-  GroupSpan last_{};
-  ColumnSplit split_;
+  int64_t down_ = 0;
+  int64_t across_ = 0;
+  int64_t width_ = 0;
 };
 
-// Zeroes gaps in pieces that workers can share.
+// Zeroes gaps in units that workers can share.
 class GapFiller {
  public:
   void add(const Gap& gap) {
     if (gap.lines == 0) return;
     gaps_.push_back({gap, units_});
-    units_ += ceil_div(gap.lines * gap.bytes, kPieceBytes);
+    units_ += ceil_div(gap.lines * gap.bytes, kUnitBytes);
     bytes_ += gap.lines * gap.bytes;
   }
 
@@ -120,8 +110,8 @@ class GapFiller {
 
   void fill(int64_t unit) const {
     const auto& [gap, first_unit] = *(std::ranges::upper_bound(gaps_, unit, {}, &Entry::first_unit) - 1);
-    const int64_t begin = (unit - first_unit) * kPieceBytes;
-    int64_t left = std::min(kPieceBytes, gap.lines * gap.bytes - begin);
+    const int64_t begin = (unit - first_unit) * kUnitBytes;
+    int64_t left = std::min(kUnitBytes, gap.lines * gap.bytes - begin);
     for (int64_t line = begin / gap.bytes, offset = begin % gap.bytes; left > 0; ++line, offset = 0) {
       const int64_t bytes = std::min(left, gap.bytes - offset);
       std::fill_n(gap.start.line(line) + offset, bytes, 0);
@@ -130,7 +120,7 @@ class GapFiller {
   }
 
  private:
-  static constexpr int64_t kPieceBytes = 256 * int64_t{1024};
+  static constexpr int64_t kUnitBytes = 256 * int64_t{1024};
 
   struct Entry {
     Gap gap;

@@ -32,7 +32,8 @@ void Workers::finish_streaming() {
 
 void Workers::deal(int64_t units) {
   const int64_t count = std::min<int64_t>(count_, units);
-  shares_ = std::vector<Share>(static_cast<size_t>(count));
+  if (count > 1) many_shares_ = std::vector<Share>(static_cast<size_t>(count));
+  shares_ = {count > 1 ? many_shares_.data() : &only_share_, static_cast<size_t>(count)};
   int64_t first = 0;
   for (int64_t i = 0; i < count; ++i) {
     Share& share = shares_[static_cast<size_t>(i)];

@@ -95,23 +95,17 @@ class Workers {
     if (!done) task(0);
   }
 
-  // Calls work(scratch, unit) for each unit.
-  template <class Scratch, class Work>
-  void for_each(int64_t units, const Work& work) {
-    run<Scratch>(units, [&](Scratch& scratch, UnitQueue& queue) {
-      while (const std::optional<int64_t> unit = queue.take()) work(scratch, *unit);
-    });
-  }
-
  private:
   // Orders streaming stores before what follows.
   static void finish_streaming();
   void deal(int64_t units);
   void launch(gq_task task, void* task_data) const;
 
+  Share only_share_;  // spares small calls an allocation
   const gq_context& context_;
   int32_t count_;
-  std::vector<Share> shares_;
+  std::span<Share> shares_;
+  std::vector<Share> many_shares_;
 };
 
 }  // namespace gatequant::cpu

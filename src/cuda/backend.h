@@ -1,7 +1,7 @@
 // NVIDIA GPUs, from Ampere on.
 #pragma once
 
-#include "ops/backend.h"
+#include "plan/backend.h"
 
 namespace gatequant::cuda {
 

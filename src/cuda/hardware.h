@@ -11,7 +11,7 @@
 #include <cstdio>
 
 #include "cuda/device_limits.h"
-#include "ops/backend.h"
+#include "plan/backend.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #error "gatequant needs compute capability 8.0 or later: set CMAKE_CUDA_ARCHITECTURES, or GATEQUANT_CUDA=OFF"

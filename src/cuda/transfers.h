@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/hardware.h"
-#include "ops/layout.h"
+#include "plan/layout.h"
 
 namespace gatequant::cuda {
 

@@ -1,22 +1,9 @@
 // Small floating-point formats: rounding to them and reading them back, in integer arithmetic.
 #pragma once
 
-#include "gatequant/gatequant.h"
-#include "numerics/portable.h"
+#include "numerics/choices.h"
 
 namespace gatequant {
-
-enum class Dtype : uint8_t { kFloat32 = GQ_FLOAT32, kFloat16 = GQ_FLOAT16, kBfloat16 = GQ_BFLOAT16 };
-enum class Format : uint8_t { kE5M2 = GQ_E5M2, kE4M3 = GQ_E4M3, kE2M1 = GQ_E2M1, kE1M2 = GQ_E1M2 };
-enum class Rounding : uint8_t { kRint = GQ_ROUND_RINT, kFloor = GQ_ROUND_FLOOR, kAway = GQ_ROUND_AWAY };
-
-// Calls body(constant<dtype>), to pick a template's instance at run time.
-template <class Body>
-auto with_dtype(Dtype dtype, Body body) {
-  if (dtype == Dtype::kFloat32) return body(constant<Dtype::kFloat32>);
-  if (dtype == Dtype::kFloat16) return body(constant<Dtype::kFloat16>);
-  return body(constant<Dtype::kBfloat16>);
-}
 
 inline constexpr uint32_t kSignBit = 0x80000000;
 inline constexpr uint32_t kInfinityBits = 0x7F800000;
@@ -38,21 +25,28 @@ struct FormatTraits {
   }
 };
 
-GQ_HD constexpr FormatTraits traits(Format format) {
-  if (format == Format::kE5M2) return {8, 2, -14, 0x7B, 0x7C, 0x7F};
-  if (format == Format::kE4M3) return {8, 3, -6, 0x7E, 0, 0x7F};
-  if (format == Format::kE2M1) return {4, 1, 0, 7, 0, 0};
-  return {4, 2, 0, 7, 0, 0};
+GQ_HD constexpr FormatTraits traits(Element element) {
+  switch (element) {
+    case Element::kE5M2: return {8, 2, -14, 0x7B, 0x7C, 0x7F};
+    case Element::kE4M3: return {8, 3, -6, 0x7E, 0, 0x7F};
+    case Element::kE2M1: return {4, 1, 0, 7, 0, 0};
+    case Element::kE1M2: return {4, 2, 0, 7, 0, 0};
+    case Element::kInt8: return {8, 6, 6, 127, 0, 0};  // its magnitudes; the sign is two's complement
+  }
+  __builtin_unreachable();
 }
 
-// For the 16-bit dtypes only.
 GQ_HD constexpr FormatTraits traits(Dtype dtype) {
-  if (dtype == Dtype::kFloat16) return {16, 10, -14, 0x7BFF, 0x7C00, 0x7E00};
-  return {16, 7, -126, 0x7F7F, 0x7F80, 0x7FC0};
+  switch (dtype) {
+    case Dtype::kFloat16: return {16, 10, -14, 0x7BFF, 0x7C00, 0x7E00};
+    case Dtype::kBfloat16: return {16, 7, -126, 0x7F7F, 0x7F80, 0x7FC0};
+    case Dtype::kFloat32: return {32, 23, -126, kInfinityBits - 1, kInfinityBits, kNanBits};
+  }
+  __builtin_unreachable();
 }
 
-GQ_HD constexpr int values_per_byte(Format format) { return 8 / traits(format).bits; }
-GQ_HD constexpr int byte_size(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+GQ_HD constexpr int values_per_byte(Element element) { return 8 / traits(element).bits; }
+GQ_HD constexpr int byte_size(Dtype dtype) { return traits(dtype).bits / 8; }
 GQ_HD uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & ~kSignBit; }
 
 // The magnitude code of the finite float32 `bits` times 2^shift, as if the format had no largest value.
@@ -68,9 +62,12 @@ GQ_HD constexpr uint32_t round_magnitude(FormatTraits format, Rounding rounding,
   const int binade = exponent + shift - format.min_exponent;
   const int dropped = lesser(23 - format.mantissa_bits + greater(-binade, 0), 26);
   const uint32_t step = 1U << dropped;
-  uint32_t carry = step / 2;
-  if (rounding == Rounding::kRint) carry = step / 2 - 1 + (significand >> dropped & 1);
-  if (rounding == Rounding::kFloor) carry = (bits & kSignBit) != 0 ? step - 1 : 0;
+  uint32_t carry = 0;
+  switch (rounding) {
+    case Rounding::kRint: carry = step / 2 - 1 + (significand >> dropped & 1); break;
+    case Rounding::kFloor: carry = (bits & kSignBit) != 0 ? step - 1 : 0; break;
+    case Rounding::kAway: carry = step / 2; break;
+  }
   return (static_cast<uint32_t>(greater(binade, 0)) << format.mantissa_bits) +
          ((significand + carry) >> dropped);
 }
@@ -80,8 +77,8 @@ GQ_HD constexpr uint32_t sign_code(FormatTraits format, uint32_t bits) {
 }
 
 // The code of the finite `value` times 2^shift, saturated.
-GQ_HD uint8_t encode(Format format, Rounding rounding, float value, int shift) {
-  const FormatTraits t = traits(format);
+GQ_HD uint8_t encode(Element element, Rounding rounding, float value, int shift) {
+  const FormatTraits t = traits(element);
   const auto bits = bit_cast<uint32_t>(value);
   return static_cast<uint8_t>(sign_code(t, bits) |
                               lesser(round_magnitude(t, rounding, bits, shift), t.largest_code));
@@ -110,6 +107,8 @@ GQ_HD constexpr uint32_t decode_bits(FormatTraits format, uint32_t code) {
 }
 
 GQ_HD float decode(FormatTraits format, uint32_t code) { return bit_cast<float>(decode_bits(format, code)); }
+
+GQ_HD float largest(FormatTraits format) { return decode(format, format.largest_code); }
 
 GQ_HD float round_to(Dtype dtype, float value) {
   return dtype == Dtype::kFloat32 ? value : decode(traits(dtype), narrow(dtype, value));

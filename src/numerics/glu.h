@@ -3,20 +3,9 @@
 
 #include <cmath>
 
-#include "gatequant/gatequant.h"
-#include "numerics/portable.h"
+#include "numerics/choices.h"
 
 namespace gatequant {
-
-enum class Activation : uint8_t { kSilu = GQ_SILU, kGeluTanh = GQ_GELU_TANH, kGelu = GQ_GELU };
-
-// Calls body(constant<activation>), to pick a template's instance at run time.
-template <class Body>
-auto with_activation(Activation activation, Body body) {
-  if (activation == Activation::kSilu) return body(constant<Activation::kSilu>);
-  if (activation == Activation::kGeluTanh) return body(constant<Activation::kGeluTanh>);
-  return body(constant<Activation::kGelu>);
-}
 
 struct Glu {
   Activation activation;

@@ -7,8 +7,11 @@
 
 #ifdef __CUDACC__
 #define GQ_HD __host__ __device__ __forceinline__
+// Before a template that may be given a host-only or a device-only function.
+#define GQ_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
 #define GQ_HD inline
+#define GQ_EITHER_SIDE
 #endif
 
 namespace gatequant {

@@ -29,28 +29,57 @@ GQ_RECIPE PowerOfTwo power_of_two(Float a, Float b) {
   return {fused(f, p, splat(0.5F)), bits_to_exponent(shifted)};
 }
 
-// What an activation and its derivative share. The recipes come in steps so that a loop can overlap
-// one value's late steps with the next one's early steps.
-struct Curve {
-  Float gate;
-  // SiLU and the tanh GELU are gate * sigmoid(z), and keep 1 + e^-z and dz/dgate here.
-  // The erf GELU keeps the normal distribution function and e^(-gate^2 / 2).
-  Float level;
-  Float rate;
+struct Tangent {
+  Float value;
+  Float slope;
 };
 
+// Each activation specializes this. at() does the work that its value and its derivative share, and
+// value() or tangent() finishes: in steps, so that a loop can overlap one value's late step with the next
+// one's early step.
 template <Activation kActivation>
-GQ_RECIPE Curve curve_at(const Glu& glu, Float gate) {
-  if constexpr (kActivation == Activation::kSilu) {
+struct Curve;
+
+// gate * sigmoid(z)
+struct SigmoidCurve {
+  Float gate;
+  Float denominator;  // 1 + e^-z
+  Float z_slope;
+
+  GQ_RECIPE Float value() const { return gate / denominator; }
+  GQ_RECIPE Tangent tangent() const {
+    const Float sigmoid = splat(1) / denominator;
+    const Float product = gate * sigmoid;
+    return {product, fused(product * (splat(1) - sigmoid), z_slope, sigmoid)};
+  }
+};
+
+template <>
+struct Curve<Activation::kSilu> {
+  static GQ_RECIPE SigmoidCurve at(const Glu& glu, Float gate) {
     const PowerOfTwo e = power_of_two(clamp_magnitude(gate, splat(glu.reach)), splat(glu.slope));
     return {gate, fused(e.mantissa, e.scale, splat(1)), splat(glu.alpha)};
-  } else if constexpr (kActivation == Activation::kGeluTanh) {
-    // z = sqrt(8 / pi) * (g + 0.044715 g^3)
+  }
+};
+
+template <>
+struct Curve<Activation::kGeluTanh> {
+  // z = sqrt(8 / pi) * (g + 0.044715 g^3)
+  static GQ_RECIPE SigmoidCurve at(const Glu& /*glu*/, Float gate) {
     const Float g = clamp_magnitude(gate, splat(10.04F));
     const Float square = g * g;
     const PowerOfTwo e = power_of_two(g, fused(square, splat(-0.10294324F), splat(-2.3022082F)));
     return {gate, fused(e.mantissa, e.scale, splat(1)), fused(square, splat(0.21406445F), splat(1.5957691F))};
-  } else {
+  }
+};
+
+template <>
+struct Curve<Activation::kGelu> {
+  Float gate;
+  Float cdf;   // the normal distribution function
+  Float bell;  // e^(-gate^2 / 2)
+
+  static GQ_RECIPE Curve at(const Glu& /*glu*/, Float gate) {
     const Float x = magnitude(clamp_magnitude(gate, splat(13.33F)));
     const PowerOfTwo e = power_of_two(x * x, splat(-0.72134751F));
     // Minimax for e^(x^2 / 2) * cdf(-x) on [0, 13.4], within 2^-21, so the tail keeps its relative accuracy.
@@ -62,28 +91,9 @@ GQ_RECIPE Curve curve_at(const Glu& glu, Float gate) {
     const Float tail = p / q * bell;
     return {gate, if_less(gate, splat(0), tail, splat(1) - tail), bell};
   }
-}
-
-template <Activation kActivation>
-GQ_RECIPE Float value_on(const Curve& curve) {
-  return kActivation == Activation::kGelu ? curve.gate * curve.level : curve.gate / curve.level;
-}
-
-struct Tangent {
-  Float value;
-  Float slope;
+  GQ_RECIPE Float value() const { return gate * cdf; }
+  GQ_RECIPE Tangent tangent() const { return {gate * cdf, fused(gate * bell, splat(0.39894228F), cdf)}; }
 };
-
-template <Activation kActivation>
-GQ_RECIPE Tangent tangent_on(const Curve& curve) {
-  if constexpr (kActivation == Activation::kGelu) {
-    return {curve.gate * curve.level, fused(curve.gate * curve.rate, splat(0.39894228F), curve.level)};
-  } else {
-    const Float sigmoid = splat(1) / curve.level;
-    const Float value = curve.gate * sigmoid;
-    return {value, fused(value * (splat(1) - sigmoid), curve.rate, sigmoid)};
-  }
-}
 
 // Both keep a NaN.
 GQ_RECIPE Float cap(Float value, float limit) { return least(splat(limit), value); }
@@ -91,8 +101,8 @@ GQ_RECIPE Float clamp(Float value, float limit) { return most(splat(-limit), cap
 
 // Where glu.modified is false, both values of kModified give the same bits, and false is faster.
 template <Activation kActivation, bool kModified>
-GQ_RECIPE Curve glu_curve(const Glu& glu, Float gate) {
-  return curve_at<kActivation>(glu, kModified ? cap(gate, glu.limit) : gate);
+GQ_RECIPE auto glu_curve(const Glu& glu, Float gate) {
+  return Curve<kActivation>::at(glu, kModified ? cap(gate, glu.limit) : gate);
 }
 
 template <bool kModified>
@@ -123,19 +133,13 @@ GQ_RECIPE GluGradients glu_gradients(const Glu& glu, const Tangent& t, Float gra
 
 // The steps, joined.
 
-template <Activation kActivation>
-GQ_RECIPE Float activate(const Glu& glu, Float gate) {
-  return value_on<kActivation>(curve_at<kActivation>(glu, gate));
-}
-
 template <Activation kActivation, bool kModified>
 GQ_RECIPE Float glu_forward(const Glu& glu, Float gate, Float up, Float weight) {
-  return glu_product<kModified>(glu, value_on<kActivation>(glu_curve<kActivation, kModified>(glu, gate)), up,
-                                weight);
+  return glu_product<kModified>(glu, glu_curve<kActivation, kModified>(glu, gate).value(), up, weight);
 }
 
 template <Activation kActivation, bool kModified>
 GQ_RECIPE GluGradients glu_backward(const Glu& glu, Float grad, Float gate, Float up, Float weight) {
-  const Tangent t = tangent_on<kActivation>(glu_curve<kActivation, kModified>(glu, gate));
+  const Tangent t = glu_curve<kActivation, kModified>(glu, gate).tangent();
   return glu_gradients<kModified>(glu, t, grad, gate, up, weight);
 }

@@ -7,27 +7,53 @@
 
 namespace gatequant {
 
-// ---- MX blocks, with power-of-two scales ----
-
-enum class ScaleRule : uint8_t {
-  kRceil = GQ_SCALE_RCEIL,
-  kFloor = GQ_SCALE_FLOOR,
-  kCeil = GQ_SCALE_CEIL,
-  kEven = GQ_SCALE_EVEN,
+enum class ScaleKind : uint8_t {
+  kPowerOfTwo,  // an E8M0 byte
+  kFloat,       // amax / largest, as float32
+  kGiven,       // the source's column factors are the scales: nothing is measured or stored
 };
 
-inline constexpr int kBlock = 32;
+inline constexpr int kMxBlock = 32;
+inline constexpr int kFloatBlock = 128;
+inline constexpr int kWholeRow = 0;
+
+// What a block is: the values that share a scale, and how they and it are rounded.
+struct Scheme {
+  Element element;
+  ScaleKind scale;
+  int block;  // its length: a power of two, or kWholeRow
+  ScaleRule rule = ScaleRule::kRceil;
+  Rounding rounding = Rounding::kRint;
+};
+
+// Of a stored scale, or 0 for none.
+GQ_HD constexpr gq_dtype scale_dtype(ScaleKind kind) {
+  switch (kind) {
+    case ScaleKind::kPowerOfTwo: return GQ_E8M0;
+    case ScaleKind::kFloat: return GQ_FLOAT32;
+    case ScaleKind::kGiven: return 0;
+  }
+  __builtin_unreachable();
+}
+
+GQ_HD constexpr int scale_size(ScaleKind kind) { return scale_dtype(kind) == GQ_FLOAT32 ? 4 : 1; }
+
+// ---- Powers of two ----
+
 inline constexpr int kScaleBias = 127;
 inline constexpr int kNanScale = 255;
 
 // The rules differ only in the mantissa from which amax counts as the next power of two. Adding this
 // to amax's float32 bits carries into the exponent from there on.
-GQ_HD constexpr uint32_t scale_carry(Format format, ScaleRule rule) {
-  const FormatTraits t = traits(format);
-  if (rule == ScaleRule::kFloor) return 0;
-  if (rule == ScaleRule::kCeil) return 0x7FFFFF;
-  if (rule == ScaleRule::kEven) return 0x400000U >> t.mantissa_bits;
-  return 0x7FFFFF - (t.largest_code << (23 - t.mantissa_bits) & 0x7FFFFF);
+GQ_HD constexpr uint32_t scale_carry(Element element, ScaleRule rule) {
+  const FormatTraits t = traits(element);
+  switch (rule) {
+    case ScaleRule::kRceil: return 0x7FFFFF - (t.largest_code << (23 - t.mantissa_bits) & 0x7FFFFF);
+    case ScaleRule::kFloor: return 0;
+    case ScaleRule::kCeil: return 0x7FFFFF;
+    case ScaleRule::kEven: return 0x400000U >> t.mantissa_bits;
+  }
+  __builtin_unreachable();
 }
 
 // `amax` is the largest of the block's magnitude_bits(), so a NaN wins.
@@ -42,29 +68,27 @@ GQ_HD constexpr uint32_t scale_bits(uint32_t byte) {
   return byte == kNanScale ? kNanBits : greater(byte << 23, 0x400000U);
 }
 
-GQ_HD uint8_t encode_mx(Format format, Rounding rounding, float value, uint8_t scale) {
-  if (scale == kNanScale) return static_cast<uint8_t>(traits(format).nan_code);
-  return encode(format, rounding, value, kScaleBias - scale);
+GQ_HD uint8_t encode_mx(Element element, Rounding rounding, float value, uint8_t scale) {
+  if (scale == kNanScale) return static_cast<uint8_t>(traits(element).nan_code);
+  return encode(element, rounding, value, kScaleBias - scale);
 }
 
 GQ_HD float one_nan(float value) {
   return magnitude_bits(value) > kInfinityBits ? bit_cast<float>(kNanBits) : value;
 }
 
-GQ_HD float decode_mx(Format format, uint8_t code, uint8_t scale) {
-  return one_nan(decode(traits(format), code) * bit_cast<float>(scale_bits(scale)));
+// A finite element saturates at the dtype's largest value: rounding up must not make an infinity of it.
+GQ_HD float dequantized(float element, float scale, Dtype dtype) {
+  const float value = element * scale;
+  const float bound = largest(traits(dtype));
+  return fabsf(value) > bound && magnitude_bits(element) < kInfinityBits ? copysignf(bound, value)
+                                                                         : one_nan(value);
 }
 
-// ---- Rows or 128-column blocks, with float32 scales ----
+// ---- Float32 scales ----
 
-enum class RowFormat : uint8_t { kInt8 = GQ_INT8, kE4M3 = GQ_E4M3 };
-
-inline constexpr int kWideBlock = 128;
-
-GQ_HD constexpr float largest(RowFormat format) { return format == RowFormat::kInt8 ? 127.0F : 448.0F; }
-
-GQ_HD float float_scale(RowFormat format, uint32_t amax) {
-  return amax >= kInfinityBits ? bit_cast<float>(kNanBits) : bit_cast<float>(amax) / largest(format);
+GQ_HD float float_scale(Element element, uint32_t amax) {
+  return amax >= kInfinityBits ? bit_cast<float>(kNanBits) : bit_cast<float>(amax) / largest(traits(element));
 }
 
 // A scale of 0 belongs to values that are, or round to, zeros.
@@ -79,11 +103,11 @@ GQ_HD int8_t encode_int8(float value) {
   return static_cast<int8_t>(rintf(lesser(greater(value, -128.0F), 127.0F)));
 }
 
-GQ_HD uint8_t encode_scaled(RowFormat format, float value, float scale) {
+GQ_HD uint8_t encode_scaled(Element element, float value, float scale) {
   const float scaled = value / divisor(scale);
-  if (format == RowFormat::kInt8) return static_cast<uint8_t>(encode_int8(scaled));
-  if (magnitude_bits(scaled) > kInfinityBits) return static_cast<uint8_t>(traits(Format::kE4M3).nan_code);
-  return encode(Format::kE4M3, Rounding::kRint, scaled, 0);
+  if (element == Element::kInt8) return static_cast<uint8_t>(encode_int8(scaled));
+  if (magnitude_bits(scaled) > kInfinityBits) return static_cast<uint8_t>(traits(element).nan_code);
+  return encode(element, Rounding::kRint, scaled, 0);
 }
 
 }  // namespace gatequant

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ostream>
-#include <span>
 
 #include "ops/error.h"
 
@@ -11,19 +10,6 @@ namespace {
 
 // Beyond any address space, and small enough that padding a size cannot overflow.
 constexpr int64_t kMaxSize = int64_t{1} << 50;
-
-struct DtypeList {
-  std::initializer_list<gq_dtype> dtypes;
-};
-
-std::ostream& operator<<(std::ostream& out, DtypeList list) {
-  size_t left = list.dtypes.size();
-  for (const gq_dtype dtype : list.dtypes) {
-    out << DtypeName{dtype};
-    if (--left > 0) out << (left == 1 ? " or " : ", ");
-  }
-  return out;
-}
 
 struct DeviceName {
   gq_device device;
@@ -55,23 +41,22 @@ bool has_stride(const gq_tensor& tensor, int dim, int64_t stride) {
   return tensor.shape[dim] <= 1 || tensor.strides[dim] == stride;
 }
 
+void check_strides(const char* name, const gq_tensor& tensor, const Shape& shape, Pitch pitch, bool written) {
+  const gq_tensor dense = describe(shape, tensor.device);
+  const int outer = shape.column_major ? 1 : 0;
+  for (int dim = 0; dim < dense.rank; ++dim) {
+    const bool spaced =
+        pitch == Pitch::kFree && dim == outer && (!written || tensor.strides[dim] > dense.strides[dim]);
+    require(spaced || has_stride(tensor, dim, dense.strides[dim]), name, " has strides ", strides_of(tensor),
+            ", but must have strides ", strides_of(dense), pitch == Pitch::kFree ? " or a wider pitch" : "");
+  }
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, DtypeName name) {
-  switch (name.dtype) {
-    case GQ_FLOAT32: return out << "float32";
-    case GQ_FLOAT16: return out << "float16";
-    case GQ_BFLOAT16: return out << "bfloat16";
-    case GQ_INT8: return out << "int8";
-    case GQ_INT32: return out << "int32";
-    case GQ_INT64: return out << "int64";
-    case GQ_E8M0: return out << "e8m0";
-    case GQ_E5M2: return out << "e5m2";
-    case GQ_E4M3: return out << "e4m3";
-    case GQ_E2M1: return out << "e2m1";
-    case GQ_E1M2: return out << "e1m2";
-    default: return out << name.dtype;
-  }
+  const auto* known = find_choice<TensorDtype>(name.dtype);
+  return known != nullptr ? out << known->word : out << name.dtype;
 }
 
 std::ostream& operator<<(std::ostream& out, ShapeOf shape) {
@@ -79,25 +64,41 @@ std::ostream& operator<<(std::ostream& out, ShapeOf shape) {
 }
 
 int64_t element_bytes(gq_dtype dtype) {
-  if (dtype == GQ_INT64) return 8;
-  if (dtype == GQ_FLOAT32 || dtype == GQ_INT32) return 4;
-  return dtype == GQ_FLOAT16 || dtype == GQ_BFLOAT16 ? 2 : 1;
+  using enum TensorDtype;
+  switch (static_cast<TensorDtype>(dtype)) {
+    case kInt64: return 8;
+    case kFloat32:
+    case kInt32: return 4;
+    case kFloat16:
+    case kBfloat16: return 2;
+    case kE5M2:
+    case kE4M3:
+    case kE2M1:
+    case kE1M2:
+    case kInt8:
+    case kE8M0: break;
+  }
+  return 1;
 }
 
 int64_t extent_bytes(const gq_tensor& tensor) {
   if (tensor.rank < 0 || tensor.rank > GQ_MAX_RANK) return -1;
-  const std::span shape(tensor.shape, static_cast<size_t>(tensor.rank));
-  if (std::ranges::any_of(shape, [](int64_t size) { return size < 0 || size > kMaxSize; })) return -1;
-  if (shape.empty() || std::ranges::count(shape, 0) > 0) return 0;
-  __int128_t elements = 1;
-  __int128_t extent = 1;
+  bool empty = tensor.rank == 0;
+  bool too_large = false;
+  int64_t elements = 1;
+  int64_t extent = 1;
   for (int dim = 0; dim < tensor.rank; ++dim) {
-    if (tensor.shape[dim] > 1 && tensor.strides[dim] < 0) return -1;
-    elements *= tensor.shape[dim];
-    extent += __int128_t{tensor.shape[dim] - 1} * tensor.strides[dim];
-    if (elements > kMaxSize || extent > kMaxSize) return -1;
+    const int64_t size = tensor.shape[dim];
+    if (size < 0 || size > kMaxSize) return -1;
+    empty |= size == 0;
+    if (size <= 1) continue;
+    int64_t reach = 0;
+    too_large |= tensor.strides[dim] < 0 || __builtin_mul_overflow(elements, size, &elements) ||
+                 __builtin_mul_overflow(size - 1, tensor.strides[dim], &reach) || reach > kMaxSize;
+    if (!too_large) extent += reach;
   }
-  return static_cast<int64_t>(extent) * element_bytes(tensor.dtype);
+  if (empty) return 0;
+  return too_large || elements > kMaxSize || extent > kMaxSize ? -1 : extent * element_bytes(tensor.dtype);
 }
 
 gq_tensor describe(const Shape& shape, gq_device device) {
@@ -112,58 +113,44 @@ gq_tensor describe(const Shape& shape, gq_device device) {
   return tensor;
 }
 
-const gq_tensor& check_kind(const char* name, const gq_tensor* tensor, int rank,
-                            std::initializer_list<gq_dtype> dtypes) {
+bool Arguments::enter(const char* name, const gq_tensor* tensor, int rank, std::span<const gq_dtype> dtypes,
+                      bool written) {
   require(tensor != nullptr, name, " is null, but is required");
   require(tensor->rank == rank, name, " has ", tensor->rank, " dimensions, but must have ", rank);
   if (std::ranges::count(dtypes, tensor->dtype) == 0) {
-    fail(GQ_BAD_DTYPE, name, " has dtype ", DtypeName{tensor->dtype}, ", but must be ", DtypeList{dtypes});
+    throw DtypeError(name, text_of(DtypeName{tensor->dtype}),
+                     one_of(dtypes, [](gq_dtype dtype) { return DtypeName{dtype}; }));
   }
-  require(extent_bytes(*tensor) >= 0, name, " has shape ", ShapeOf{tensor}, " and strides ",
-          strides_of(*tensor), ", but none may be negative and it may span 2^50 elements at most");
-  return *tensor;
-}
-
-void Arguments::add(const char* name, const gq_tensor& tensor, bool written) {
-  const gq_device at = tensor.device;
+  const int64_t bytes = extent_bytes(*tensor);
+  require(bytes >= 0, name, " has shape ", ShapeOf{tensor}, " and strides ", strides_of(*tensor),
+          ", but none may be negative and it may span 2^50 elements at most");
+  const gq_device at = tensor->device;
   require(at.type == GQ_CPU || (at.type == GQ_CUDA && at.index >= 0), name, " has device type ", at.type,
           " and index ", at.index, ", but must be on the CPU or a CUDA device");
-  entries_.at(count_++) = {name, &tensor, extent_bytes(tensor), written};
+  entries_.at(count_++) = {name, tensor, bytes, written};
   require(same_device(at, device()), name, " is on ", DeviceName{at}, ", but ", entries_[0].name, " is on ",
           DeviceName{device()}, ": all tensors must be on one device");
+  return bytes > 0;
 }
 
-const gq_tensor& Arguments::input(const char* name, const gq_tensor* tensor, int rank,
-                                  std::initializer_list<gq_dtype> dtypes) {
-  add(name, check_kind(name, tensor, rank, dtypes), false);
-  require(entries_[count_ - 1].bytes == 0 || has_stride(*tensor, rank - 1, 1), name, " has strides ",
-          strides_of(*tensor), ", but the last must be 1");
+const gq_tensor& Arguments::add_any(const char* name, const gq_tensor* tensor, int rank,
+                                    std::span<const gq_dtype> dtypes, bool written) {
+  if (!enter(name, tensor, rank, dtypes, written)) return *tensor;
+  require(has_stride(*tensor, rank - 1, 1), name, " has strides ", strides_of(*tensor),
+          ", but the last must be 1");
+  if (written)
+    check_strides(name, *tensor, {tensor->dtype, rank, {tensor->shape[0], tensor->shape[1]}}, Pitch::kFree,
+                  true);
   return *tensor;
 }
 
-void Arguments::add_shaped(const char* name, const gq_tensor* tensor, const Shape& shape, Pitch pitch,
-                           bool written) {
-  add(name, check_kind(name, tensor, shape.rank, {shape.dtype}), written);
-  const gq_tensor dense = describe_output(name, shape);
-  require(std::equal(dense.shape, dense.shape + dense.rank, tensor->shape), name, " has shape ",
-          ShapeOf{tensor}, ", but must have shape ", ShapeOf{&dense});
-  if (entries_[count_ - 1].bytes == 0) return;
-  const int outer = shape.column_major ? 1 : 0;
-  for (int dim = 0; dim < dense.rank; ++dim) {
-    const bool spaced =
-        pitch == Pitch::kFree && dim == outer && (!written || tensor->strides[dim] > dense.strides[dim]);
-    require(spaced || has_stride(*tensor, dim, dense.strides[dim]), name, " has strides ",
-            strides_of(*tensor), ", but must have strides ", strides_of(dense),
-            pitch == Pitch::kFree ? " or a wider pitch" : "");
-  }
-}
-
-void Arguments::input(const char* name, const gq_tensor* tensor, const Shape& shape, Pitch pitch) {
-  add_shaped(name, tensor, shape, pitch, false);
-}
-
-void Arguments::output(const char* name, const gq_tensor* tensor, const Shape& shape, Pitch pitch) {
-  if (shape.rank > 0) add_shaped(name, tensor, shape, pitch, true);
+const gq_tensor& Arguments::add(const char* name, const gq_tensor* tensor, const Shape& shape, Pitch pitch,
+                                bool written) {
+  const bool has_elements = enter(name, tensor, shape.rank, {&shape.dtype, 1}, written);
+  require(std::equal(tensor->shape, tensor->shape + shape.rank, shape.dims.begin()), name, " has shape ",
+          ShapeOf{tensor}, ", but must have shape ", Numbers{shape.dims.data(), shape.rank});
+  if (has_elements) check_strides(name, *tensor, shape, pitch, written);
+  return *tensor;
 }
 
 gq_tensor Arguments::describe_output(const char* name, const Shape& shape) const {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <array>
-#include <initializer_list>
 #include <iosfwd>
+#include <span>
 
 #include "ops/shapes.h"
 
@@ -33,11 +33,11 @@ enum class Pitch : uint8_t { kDense, kFree };
 // The tensors of one call, checked as they are added.
 class Arguments {
  public:
-  const gq_tensor& input(const char* name, const gq_tensor* tensor, int rank,
-                         std::initializer_list<gq_dtype> dtypes);
-  void input(const char* name, const gq_tensor* tensor, const Shape& shape, Pitch pitch);
-  // Ignores the tensor where the shape has rank 0.
-  void output(const char* name, const gq_tensor* tensor, const Shape& shape, Pitch pitch);
+  // A vector, or a matrix with any pitch, whose shape is the caller's to choose.
+  const gq_tensor& add_any(const char* name, const gq_tensor* tensor, int rank,
+                           std::span<const gq_dtype> dtypes, bool written);
+  const gq_tensor& add(const char* name, const gq_tensor* tensor, const Shape& shape, Pitch pitch,
+                       bool written);
   // Fails if the output could not be allocated whatever the memory.
   gq_tensor describe_output(const char* name, const Shape& shape) const;
 
@@ -54,16 +54,14 @@ class Arguments {
     bool written;
   };
 
-  void add(const char* name, const gq_tensor& tensor, bool written);
-  void add_shaped(const char* name, const gq_tensor* tensor, const Shape& shape, Pitch pitch, bool written);
+  // Returns whether the tensor has any elements.
+  bool enter(const char* name, const gq_tensor* tensor, int rank, std::span<const gq_dtype> dtypes,
+             bool written);
 
-  std::array<Entry, 10> entries_{};
+  // A request holds each input once, and a call has each role once.
+  std::array<Entry, sizeof(Request) / sizeof(void*) + kChoices<Role>.size()> entries_;
   size_t count_ = 0;
 };
-
-// Checks the rank and dtype alone.
-const gq_tensor& check_kind(const char* name, const gq_tensor* tensor, int rank,
-                            std::initializer_list<gq_dtype> dtypes);
 
 int64_t element_bytes(gq_dtype dtype);
 

@@ -1,7 +1,7 @@
 // Plain loops that define every byte. They also serve CPUs that have no vector back end.
 #pragma once
 
-#include "ops/backend.h"
+#include "plan/backend.h"
 
 namespace gatequant::reference {
 

@@ -12,6 +12,10 @@ if(TARGET gatequant_Avx512)
   add_subdirectory(avx512 EXCLUDE_FROM_ALL)
 endif()
 
+if(NOT CMAKE_CXX_FLAGS MATCHES sanitize)
+  add_test(NAME new_choice COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/new_choice.sh" "${CMAKE_CXX_COMPILER}")
+endif()
+
 # tests/install runs the examples. These targets give clang-tidy their flags.
 file(GLOB examples "${PROJECT_SOURCE_DIR}/examples/*/main.c" "${PROJECT_SOURCE_DIR}/examples/*/main.cc")
 add_library(gatequant_examples OBJECT EXCLUDE_FROM_ALL ${examples})

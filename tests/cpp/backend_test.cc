@@ -7,8 +7,6 @@
 namespace gatequant::test {
 namespace {
 
-constexpr std::array kDtypes = {GQ_BFLOAT16, GQ_FLOAT16, GQ_FLOAT32};
-
 uint64_t setting(const char* name, uint64_t otherwise) {
   const char* text = std::getenv(name);
   return text != nullptr ? std::stoull(text) : otherwise;
@@ -17,25 +15,26 @@ uint64_t setting(const char* name, uint64_t otherwise) {
 // Calls visit(case) with each format and rounding that go together.
 template <class Visit>
 void for_each_encoding(Case c, Visit visit) {
-  for (const gq_dtype fmt : {GQ_E4M3, GQ_E5M2, GQ_E2M1, GQ_E1M2}) {
-    for (c.mx.rounding = 0; c.mx.rounding < (fmt >= GQ_E2M1 ? 3 : 1); ++c.mx.rounding) {
+  for (const gq_dtype fmt : numbers_of<Format>()) {
+    for (const int32_t rounding : numbers_of<Rounding>()) {
       c.mx.fmt = fmt;
-      visit(c);
+      c.mx.rounding = rounding;
+      if (goes_together(c.mx)) visit(c);
     }
   }
 }
 
-class EachCall : public testing::TestWithParam<Call> {
+class EachCall : public testing::TestWithParam<Choice<CallKind>> {
  protected:
   static void check_random_cases(uint64_t share, int64_t max_rows, int64_t max_cols) {
     const uint64_t first = setting("GATEQUANT_TEST_SEED", 0);
     const uint64_t count = setting("GATEQUANT_TEST_CASES", default_random_cases()) / share;
     for (uint64_t seed = first; seed <= first + count; ++seed) {
-      ASSERT_TRUE(matches_reference(random_case(GetParam(), seed, max_rows, max_cols)));
+      ASSERT_TRUE(matches_reference(random_case(GetParam().value, seed, max_rows, max_cols)));
     }
   }
 
-  static Case sized(int64_t rows, int64_t cols) { return test::sized(GetParam(), rows, cols); }
+  static Case sized(int64_t rows, int64_t cols) { return test::sized(GetParam().value, rows, cols); }
 };
 
 TEST_P(EachCall, RandomCases) { check_random_cases(1, 200, 300); }
@@ -45,7 +44,7 @@ TEST_P(EachCall, RandomCasesForSeveralWorkers) { check_random_cases(20, 400, 150
 
 TEST_P(EachCall, EmptyShapes) {
   for (const auto& [rows, cols] : {std::pair{0, 0}, {0, 70}, {70, 0}}) {
-    for (const int32_t layout : kLayouts) {
+    for (const int32_t layout : numbers_of<Layout>()) {
       Case c = sized(rows, cols);
       c.mx.layout = layout;
       c.row_weight = true;
@@ -65,8 +64,8 @@ TEST_P(EachCall, VeryWideRows) { EXPECT_TRUE(matches_reference(sized(2, 70001)))
 TEST_P(EachCall, EveryGateUnderEveryActivation) {
   Case c = sized(128, 512);
   c.data = Data::kEveryValue;
-  for (const gq_dtype dtype : kDtypes) {
-    for (const int32_t activation : {GQ_SILU, GQ_GELU_TANH, GQ_GELU}) {
+  for (const gq_dtype dtype : numbers_of<Dtype>()) {
+    for (const int32_t activation : numbers_of<Activation>()) {
       c.dtype = dtype;
       c.glu.activation = activation;
       c.gate_gelu.activation = activation == GQ_GELU ? GQ_GELU : GQ_GELU_TANH;
@@ -75,26 +74,29 @@ TEST_P(EachCall, EveryGateUnderEveryActivation) {
   }
 }
 
-constexpr std::array kCallNames = {"Mx", "GluMx", "GluBackwardMx", "GateGelu", "GluQuant", "Dequantize"};
-INSTANTIATE_TEST_SUITE_P(Backend, EachCall, testing::ValuesIn(kCalls),
-                         [](const auto& call) { return kCallNames.at(call.index); });
+INSTANTIATE_TEST_SUITE_P(Backend, EachCall, testing::ValuesIn(kChoices<CallKind>),
+                         [](const auto& call) { return call.param.word; });
 
 TEST(Backend, EveryValueInEveryEncoding) {
-  for (const gq_dtype dtype : kDtypes) {
+  for (const gq_dtype dtype : numbers_of<Dtype>()) {
     // A column of the first shape spans 8 binades of bfloat16; one of the second spans 32.
     for (const int64_t cols : {32, 128}) {
-      const Case every{
-          .call = Call::kMx, .dtype = dtype, .rows = 65536 / cols, .cols = cols, .data = Data::kEveryValue};
+      const Case every{.call = CallKind::kMx,
+                       .dtype = dtype,
+                       .rows = 65536 / cols,
+                       .cols = cols,
+                       .data = Data::kEveryValue};
       for_each_encoding(every, [](const Case& c) { EXPECT_TRUE(matches_reference(c)); });
     }
   }
 }
 
 TEST(Backend, EveryEncodingAndScaleRuleOnHardData) {
-  for (const gq_dtype dtype : kDtypes) {
+  for (const gq_dtype dtype : numbers_of<Dtype>()) {
     for (const Data data : {Data::kWide, Data::kTies, Data::kTiny, Data::kHuge, Data::kSpecial}) {
-      Case hard{.call = Call::kMx, .dtype = dtype, .rows = 37, .cols = 134, .data = data};
-      for (hard.mx.scale_rule = 0; hard.mx.scale_rule < 4; ++hard.mx.scale_rule) {
+      Case hard{.call = CallKind::kMx, .dtype = dtype, .rows = 37, .cols = 134, .data = data};
+      for (const int32_t rule : numbers_of<ScaleRule>()) {
+        hard.mx.scale_rule = rule;
         for_each_encoding(hard, [](const Case& c) { EXPECT_TRUE(matches_reference(c)); });
       }
     }
@@ -105,7 +107,7 @@ TEST(Backend, EmptyRaggedAndShortGroups) {
   const std::vector<std::vector<int64_t>> splits = {{128, 128, 256},          {44, 256}, {0, 0, 256, 256},
                                                     {1, 2, 3, 130, 255, 256}, {70, 100}, {0}};
   for (const auto& ends : splits) {
-    for (const int32_t layout : kLayouts) {
+    for (const int32_t layout : numbers_of<Layout>()) {
       for (const gq_dtype fmt : {GQ_E4M3, GQ_E2M1}) {
         Case c{.rows = 256, .cols = 96, .group_ends = ends};
         c.mx.layout = layout;
@@ -118,13 +120,14 @@ TEST(Backend, EmptyRaggedAndShortGroups) {
 
 // The CPU takes both halves' gradients in one tile, and here only the last tile has no right half.
 TEST(Backend, GradientsWhoseHalvesEndInDifferentTiles) {
-  EXPECT_TRUE(matches_reference({.call = Call::kGluBackwardMx, .rows = 32, .cols = 7170, .max_workers = 1}));
+  EXPECT_TRUE(
+      matches_reference({.call = CallKind::kGluBackwardMx, .rows = 32, .cols = 7170, .max_workers = 1}));
 }
 
 TEST(Backend, ManyGroups) {
   Case c{.rows = 3000, .cols = 34};
   for (int64_t g = 1; g <= 1100; ++g) c.group_ends.push_back(g * g * c.rows / 1100 / 1100);
-  for (const int32_t layout : kLayouts) {
+  for (const int32_t layout : numbers_of<Layout>()) {
     c.mx.layout = layout;
     EXPECT_TRUE(matches_reference(c));
   }

@@ -18,7 +18,7 @@ foreach(shard 0 1)
 endforeach()
 
 # The compiled kernels. Where the library has no CUDA, this program's own choice of back ends has.
-add_executable(gatequant_cuda_gpu_test EXCLUDE_FROM_ALL gpu_test.cu "${PROJECT_SOURCE_DIR}/src/api/backends.cc")
+add_executable(gatequant_cuda_gpu_test EXCLUDE_FROM_ALL gpu_test.cu "${PROJECT_SOURCE_DIR}/src/ops/backends.cc")
 target_compile_definitions(gatequant_cuda_gpu_test PRIVATE GATEQUANT_WITH_CUDA)
 target_link_libraries(gatequant_cuda_gpu_test PRIVATE gatequant_cuda gatequant_cuda_suite gatequant_backend_suite)
 add_test(NAME cuda_missing_device CONFIGURATIONS cuda COMMAND gatequant_cuda_gpu_test --gtest_filter=AnyMachine.*)

@@ -130,7 +130,7 @@ TEST(Cuda, DualAxisEndsMustReachTheLastRow) {
 }
 
 TEST(Cuda, AnyBlockCapGivesTheSameBytes) {
-  for (const Call call : kCalls) {
+  for (const CallKind call : kCalls) {
     Case c = sized(call, 200, 416);
     c.group_ends = {0, 33, 34, 170};
     c.row_weight = true;
@@ -143,13 +143,13 @@ TEST(Cuda, AnyBlockCapGivesTheSameBytes) {
 }
 
 TEST(Cuda, MoreRowsThanAGridAxisAllows) {
-  EXPECT_TRUE(matches_reference(sized(Call::kGateGelu, 2'200'000, 2)));
-  EXPECT_TRUE(matches_reference(sized(Call::kGluQuant, 66'000, 2)));
+  EXPECT_TRUE(matches_reference(sized(CallKind::kGateGelu, 2'200'000, 2)));
+  EXPECT_TRUE(matches_reference(sized(CallKind::kGluQuant, 66'000, 2)));
 }
 
 // Aligned shapes take the wide loads and stores, which random ones seldom do throughout.
 TEST(Cuda, WholeTilesInEveryLayout) {
-  for (const Call call : kCalls) {
+  for (const CallKind call : kCalls) {
     Case c = sized(call, 64, 256);
     c.data = Data::kWide;
     for (const gq_dtype dtype : {GQ_BFLOAT16, GQ_FLOAT16, GQ_FLOAT32}) {
@@ -169,7 +169,7 @@ TEST(Cuda, WholeTilesInEveryLayout) {
 
 // The recipes' division takes another path for tiny quotients, which depend on alpha.
 TEST(Cuda, EveryGateAtTheExtremesOfAlpha) {
-  for (const Call call : {Call::kGluQuant, Call::kGluBackwardMx}) {
+  for (const CallKind call : {CallKind::kGluQuant, CallKind::kGluBackwardMx}) {
     Case c = sized(call, 512, 128);
     c.data = Data::kEveryValue;
     c.dtype = GQ_FLOAT32;

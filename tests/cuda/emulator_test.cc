@@ -19,7 +19,7 @@ const char* run_warp(Kernel kernel) {
 
 // Between them, these reach every barrier with more work for the block to do after it.
 bool all_kernels_match() {
-  for (const Call call : kCalls) {
+  for (const CallKind call : kCalls) {
     for (const auto& [cols, blocks] : {std::pair{300, 1}, {45, 2}}) {
       Case c{.call = call,
              .rows = 70,
@@ -29,7 +29,7 @@ bool all_kernels_match() {
              .max_workers = blocks};
       c.glu.gate = GQ_GATE_INTERLEAVED;
       c.row_weight = true;
-      if (call == Call::kDequantize) c.mx.axes = GQ_AXES_ROW;
+      if (call == CallKind::kDequantize) c.mx.axes = GQ_AXES_ROW;
       if (!matches_reference(c)) return false;
       for (int64_t group = 0; group < 200; ++group) c.group_ends.push_back(group / 60 * 23);
       if (!matches_reference(c)) return false;
@@ -95,7 +95,7 @@ TEST(Emulator, ACopyArrivesOnlyWhenWaitedFor) {
 }
 
 TEST(Emulator, MaxWorkersCapsTheBlocks) {
-  for (const Call call : {Call::kGluMx, Call::kGateGelu, Call::kGluQuant}) {
+  for (const CallKind call : {CallKind::kGluMx, CallKind::kGateGelu, CallKind::kGluQuant}) {
     for (const int32_t cap : {1, 2, 5}) {
       ASSERT_TRUE(matches_reference({.call = call, .rows = 100, .cols = 300, .max_workers = cap}));
       EXPECT_LE(gridDim.x * gridDim.y, static_cast<uint32_t>(cap));

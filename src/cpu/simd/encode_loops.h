@@ -9,29 +9,30 @@ HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
 
 // Of one byte for each block along `kAxis`, those of the vector at (row, col).
-template <Axes kAxis>
+template <Axis kAxis>
 HWY_INLINE Bytes per_value(const uint8_t* per_block, int64_t width, int64_t row, int64_t col) {
-  if constexpr (kAxis == Axes::kCol) return hn::Load(du8, per_block + col);
-  const uint8_t* first = per_block + static_cast<uint64_t>(row * width + col) / kBlock;
-  if constexpr (kBytes <= kBlock) return hn::Set(du8, *first);
+  if constexpr (kAxis == Axis::kCol) return hn::Load(du8, per_block + col);
+  const uint8_t* first = per_block + static_cast<uint64_t>(row * width + col) / kMxBlock;
+  if constexpr (kBytes <= kMxBlock) return hn::Set(du8, *first);
   return lookup16(hn::LoadDup128(du8, first), hn::ShiftRight<5>(hn::Iota(du8, 0)));
 }
 
-template <class E, Axes kAxis, Care kCare>
+template <class E, Axis kAxis, BlockKind kKind>
 HWY_INLINE Bytes encode_vector(const EncodeJob& job, int64_t row, int64_t col) {
   const int64_t at = row * job.width + col;
   const Fields fields =
-      kAxis == Axes::kRow ? load_fields(job.keys + at) : load_split(job.fields + at * kFieldBytes);
-  if (kAxis == Axes::kRow && job.fields != nullptr) store_split(fields, job.fields + at * kFieldBytes);
+      kAxis == Axis::kRow ? load_fields(job.keys + at) : load_split(job.fields + at * kFieldBytes);
+  if (kAxis == Axis::kRow && job.fields != nullptr) store_split(fields, job.fields + at * kFieldBytes);
 
-  if constexpr (kCare == Care::kNone)
-    return E::encode(fields, per_value<kAxis>(job.scales.floors, job.width, row, col));
+  if constexpr (kKind == BlockKind::kOrdinary)
+    return E::encode(fields, per_value<kAxis>(job.scales.cutoffs, job.width, row, col));
   const Bytes scale = per_value<kAxis>(job.scales.bytes, job.width, row, col);
-  if constexpr (kCare == Care::kNan) {
-    return E::poison(E::encode(fields, per_value<kAxis>(job.scales.floors, job.width, row, col)), scale);
+  if constexpr (kKind == BlockKind::kNan) {
+    return E::poison(E::encode(fields, per_value<kAxis>(job.scales.cutoffs, job.width, row, col)), scale);
   }
-  const Normalized normalized =
-      job.lifted != nullptr ? normalize_lifted(job.lifted + at) : normalize(fields.signed_mantissa);
+  const Normalized normalized = job.subnormal_keys != nullptr
+                                    ? normalize_subnormal_keys(job.subnormal_keys + at)
+                                    : normalize(fields.signed_mantissa);
   return E::poison(E::encode_tiny(fields, normalized, scale), scale);
 }
 
@@ -49,7 +50,7 @@ HWY_INLINE void put_nibbles(const Bytes* codes, const RowWriter& out, int64_t at
   }
 }
 
-template <class E, Axes kAxis, Care kCare>
+template <class E, Axis kAxis, BlockKind kKind>
 void encode_rows(const EncodeJob& shared_job) {
   const EncodeJob job = shared_job;
   const int shift = E::kFp4 && job.pack ? 1 : 0;
@@ -60,7 +61,7 @@ void encode_rows(const EncodeJob& shared_job) {
     for (int64_t col = 0; col < job.cols; col += kStepValues) {
       prefetcher.step();
       Bytes codes[kStepValues / kBytes];
-      GQ_FOR_STEP(i, kBytes) codes[i / kBytes] = encode_vector<E, kAxis, kCare>(job, row, col + i);
+      GQ_FOR_STEP(i, kBytes) codes[i / kBytes] = encode_vector<E, kAxis, kKind>(job, row, col + i);
       if (shift == 1) {
         put_nibbles(codes, out, col >> 1);
       } else {
@@ -86,39 +87,37 @@ inline void split_keys(const EncodeJob& shared_job) {
   }
 }
 
-template <Format kFormat, Rounding kRounding>
+template <Element kElement, Rounding kRounding>
 Encoders encoders_for() {
-  using E = Encoder<kFormat, kRounding>;
-  using enum Care;
-  return {{encode_rows<E, Axes::kRow, kNone>, encode_rows<E, Axes::kRow, kNan>,
-           encode_rows<E, Axes::kRow, kTiny>},
-          {encode_rows<E, Axes::kCol, kNone>, encode_rows<E, Axes::kCol, kNan>,
-           encode_rows<E, Axes::kCol, kTiny>}};
+  using enum BlockKind;
+  // No plan has the others.
+  if constexpr (kElement != Element::kInt8 && (kRounding == Rounding::kRint || traits(kElement).bits == 4)) {
+    using E = Encoder<kElement, kRounding>;
+    return {{encode_rows<E, Axis::kRow, kOrdinary>, encode_rows<E, Axis::kRow, kNan>,
+             encode_rows<E, Axis::kRow, kTiny>},
+            {encode_rows<E, Axis::kCol, kOrdinary>, encode_rows<E, Axis::kCol, kNan>,
+             encode_rows<E, Axis::kCol, kTiny>}};
+  }
+  return {};
 }
 
-template <Format kFormat>
-Encoders fp4_encoders(Rounding rounding) {
-  if (rounding == Rounding::kFloor) return encoders_for<kFormat, Rounding::kFloor>();
-  if (rounding == Rounding::kAway) return encoders_for<kFormat, Rounding::kAway>();
-  return encoders_for<kFormat, Rounding::kRint>();
+inline Encoders encoders(Element element, Rounding rounding) {
+  return with(element,
+              [&](auto e) { return with(rounding, [&](auto r) { return encoders_for<e(), r()>(); }); });
 }
 
-inline Encoders encoders(Format format, Rounding rounding) {
-  if (format == Format::kE5M2) return encoders_for<Format::kE5M2, Rounding::kRint>();
-  if (format == Format::kE4M3) return encoders_for<Format::kE4M3, Rounding::kRint>();
-  return format == Format::kE2M1 ? fp4_encoders<Format::kE2M1>(rounding)
-                                 : fp4_encoders<Format::kE1M2>(rounding);
-}
-
-template <RowFormat kFormat>
+template <Element kElement>
 HWY_INLINE Bytes encode_quotients(const Float& quotients) {
-  if constexpr (kFormat == RowFormat::kInt8) return to_int8(quotients);
-  const auto& [a, b, c, d] = quotients.v;
-  using E = Encoder<Format::kE4M3, Rounding::kRint>;
-  const Fields fields =
-      fields_of(sticky_keys(halves_of<Order::kInTurn>(a, b)), sticky_keys(halves_of<Order::kInTurn>(c, d)));
-  // A NaN's exponent is the NaN scale's byte, and here NaNs come in whole blocks.
-  return E::poison(E::encode(fields, bytes_of(kScaleBias - floor_depth(Format::kE4M3))), fields.exponent);
+  if constexpr (kElement == Element::kInt8) {
+    return to_int8(quotients);
+  } else {
+    const auto& [a, b, c, d] = quotients.v;
+    using E = Encoder<kElement, Rounding::kRint>;
+    const Fields fields =
+        fields_of(sticky_keys(halves_of<Order::kInTurn>(a, b)), sticky_keys(halves_of<Order::kInTurn>(c, d)));
+    // A NaN's exponent is the NaN scale's byte, and here NaNs come in whole blocks.
+    return E::poison(E::encode(fields, bytes_of(kScaleBias - cutoff_depth(kElement))), fields.exponent);
+  }
 }
 
 // IEEE 754's quotients where has_safe_reciprocal(by), at half the cost of dividing. The residual is negated
@@ -129,7 +128,7 @@ HWY_INLINE Float divide_by_reciprocal(const Float& values, float by, float inver
                                hn::MulSub(hn::Set(df32, by), estimate.v[i], values.v[i]), estimate.v[i]));
 }
 
-template <RowFormat kFormat, bool kByReciprocal>
+template <Dtype kDtype, Element kElement, bool kByReciprocal>
 void encode_scaled_as(const ScaledRow& shared_row, const float* divisors, const float* inverses) {
   const ScaledRow row = shared_row;
   RowWriter::Staging staging;
@@ -137,31 +136,39 @@ void encode_scaled_as(const ScaledRow& shared_row, const float* divisors, const 
   Prefetcher prefetcher(row.prefetch, 0);
   for (int64_t col = 0; col < row.count; col += kStepValues) {
     prefetcher.step();
-    const uint64_t block = static_cast<uint64_t>(col) / kWideBlock;
+    const uint64_t block = static_cast<uint64_t>(col) / kFloatBlock;
     GQ_FOR_STEP(i, kBytes) {
-      const Float values = load<Dtype::kFloat32>(row.values, col + i);
+      const Float values = load<kDtype>(row.values, col + i);
       const Float quotients = kByReciprocal ? divide_by_reciprocal(values, divisors[block], inverses[block])
                                             : values / splat(divisors[block]);
-      out.put(encode_quotients<kFormat>(quotients), du8, col + i);
+      out.put(encode_quotients<kElement>(quotients), du8, col + i);
     }
     out.reach(col + kStepValues);
   }
   out.finish();
 }
 
-inline void encode_scaled(RowFormat format, const ScaledRow& row) {
-  using enum RowFormat;
-  float divisors[kMaxRun / kWideBlock];
-  float inverses[kMaxRun / kWideBlock];
+template <Dtype kDtype, Element kElement>
+void encode_scaled(const ScaledRow& row) {
+  float divisors[kMaxRun / kFloatBlock];
+  float inverses[kMaxRun / kFloatBlock];
   bool safe = true;
-  for (int64_t block = 0; block * kWideBlock < row.count; ++block) {
+  for (int64_t block = 0; block * kFloatBlock < row.count; ++block) {
     divisors[block] = divisor(row.scales[block]);
     inverses[block] = 1 / divisors[block];
     safe &= has_safe_reciprocal(divisors[block]);
   }
-  const auto loop = format == kInt8 ? (safe ? encode_scaled_as<kInt8, true> : encode_scaled_as<kInt8, false>)
-                                    : (safe ? encode_scaled_as<kE4M3, true> : encode_scaled_as<kE4M3, false>);
-  loop(row, divisors, inverses);
+  (safe ? encode_scaled_as<kDtype, kElement, true> : encode_scaled_as<kDtype, kElement, false>)(row, divisors,
+                                                                                                inverses);
+}
+
+inline ScaledLoop scaled_loop(Dtype dtype, Element element) {
+  return with(dtype, [&](auto d) {
+    return with(element, [&](auto e) -> ScaledLoop {
+      if constexpr (traits(e()).bits == 8) return encode_scaled<d(), e()>;
+      return nullptr;  // no plan has it
+    });
+  });
 }
 
 }  // namespace gatequant::cpu::HWY_NAMESPACE

@@ -54,24 +54,24 @@ HWY_INLINE Normalized normalize(Bytes signed_mantissa) {
   return {drop, signed_mantissa * lookup16(hn::LoadDup128(du8, kFactorOfDrop), drop & bytes_of(15))};
 }
 
-HWY_INLINE Normalized normalize_lifted(const uint16_t* lifted) {
-  const Fields fields = load_fields(lifted);
+HWY_INLINE Normalized normalize_subnormal_keys(const uint16_t* subnormal_keys) {
+  const Fields fields = load_fields(subnormal_keys);
   return {bytes_of(149) - fields.exponent, fields.signed_mantissa};
 }
 
-template <Format kFormat, Rounding kRounding>
+template <Element kElement, Rounding kRounding>
 class Encoder {
  public:
-  static constexpr bool kFp4 = values_per_byte(kFormat) == 2;
+  static constexpr bool kFp4 = values_per_byte(kElement) == 2;
 
-  // For finite blocks whose floor is not below exponent 0, where subnormal keys all round as zeros do.
-  static HWY_INLINE Bytes encode(const Fields& fields, Bytes floor) {
-    return encode_binade(fields, fields.signed_mantissa, hn::SaturatedSub(fields.exponent, floor));
+  // For finite blocks whose cutoff is not below exponent 0, where subnormal keys all round as zeros do.
+  static HWY_INLINE Bytes encode(const Fields& fields, Bytes cutoff) {
+    return encode_binade(fields, fields.signed_mantissa, hn::SaturatedSub(fields.exponent, cutoff));
   }
 
   // For any finite block.
   static HWY_INLINE Bytes encode_tiny(const Fields& fields, const Normalized& normalized, Bytes scale) {
-    const Bytes depth = bytes_of(floor_depth(kFormat));
+    const Bytes depth = bytes_of(cutoff_depth(kElement));
     const auto subnormal = fields.exponent == hn::Zero(du8);
     const Bytes binade =
         hn::SaturatedSub(fields.exponent, hn::SaturatedSub(scale, depth)) + hn::SaturatedSub(depth, scale);
@@ -81,13 +81,13 @@ class Encoder {
   }
 
   static HWY_INLINE Bytes poison(Bytes codes, Bytes scale) {
-    return hn::IfThenElse(scale == bytes_of(kNanScale), bytes_of(traits(kFormat).nan_code), codes);
+    return hn::IfThenElse(scale == bytes_of(kNanScale), bytes_of(traits(kElement).nan_code), codes);
   }
 
  private:
-  static constexpr int kBits = traits(kFormat).mantissa_bits;
-  static constexpr int kLargest = traits(kFormat).largest_code;
-  static constexpr const CodeTables& kTables = kCodeTables<kFormat, kRounding>;
+  static constexpr int kBits = traits(kElement).mantissa_bits;
+  static constexpr int kLargest = traits(kElement).largest_code;
+  static constexpr const CodeTables& kTables = kCodeTables<kElement, kRounding>;
 
   static HWY_INLINE Bytes by_slot(const uint8_t* table, Bytes slot) {
     return lookup16(hn::LoadDup128(du8, table), slot);
@@ -128,7 +128,7 @@ class Encoder {
     return lookup64(hn::LoadU(du8, table), index);
 #else
     const Bytes last = by_slot(table + 48, index - bytes_of(240));
-    if constexpr (subnormal_entries(kFormat) == 16) return last;
+    if constexpr (subnormal_entries(kElement) == 16) return last;
     // Where the index is in the last 16 entries, this finds a smaller code than theirs, or 0.
     return hn::Max(last, by_slot(table + 32, index - bytes_of(224)));
 #endif

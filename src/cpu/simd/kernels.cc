@@ -11,9 +11,9 @@ namespace simd = HWY_NAMESPACE;
 
 extern const Kernels GATEQUANT_KERNELS;
 const Kernels GATEQUANT_KERNELS = {
-    .keys_loop = simd::keys_loop,
-    .values_loop = simd::values_loop,
-    .gate_gelu_loop = simd::gate_gelu_loop,
+    .source_loop = simd::source_loop,
+    .given_scale_loop = simd::given_scale_loop,
+    .scaled_loop = simd::scaled_loop,
     .encoders = simd::encoders,
     .widen_loop = simd::widen_loop,
     .decode_loop = simd::decode_loop,
@@ -21,10 +21,10 @@ const Kernels GATEQUANT_KERNELS = {
     .scale_blocks = simd::scale_blocks,
     .split_keys = simd::split_keys,
     .widen_scales = simd::widen_scales,
-    .measure_wide_blocks = simd::measure_wide_blocks,
-    .encode_scaled = simd::encode_scaled,
+    .measure_blocks = simd::measure_blocks,
+    .multiply = simd::multiply,
     .unzip = simd::unzip,
-    .zip_keys = simd::zip_keys,
+    .zip = simd::zip,
     .add = simd::add,
     .pack_lines = simd::pack_lines,
     .gather_lines = simd::gather_lines,

@@ -28,13 +28,20 @@ inline void unzip(Dtype dtype, const uint8_t* pairs, int64_t count, uint8_t* eve
   (dtype == Dtype::kFloat32 ? unzip_as<float> : unzip_as<uint16_t>)(pairs, count, even, odd);
 }
 
-inline void zip_keys(const uint16_t* even, const uint16_t* odd, int64_t count, uint16_t* pairs) {
-  for (int64_t i = 0; i < count; i += kWords) {
-    const Words a = hn::Load(du16, even + i);
-    const Words b = hn::Load(du16, odd + i);
-    hn::Store(hn::InterleaveWholeLower(du16, a, b), du16, pairs + 2 * i);
-    hn::Store(hn::InterleaveWholeUpper(du16, a, b), du16, pairs + 2 * i + kWords);
+template <class T>
+void zip_as(const void* even, const void* odd, int64_t count, void* pairs) {
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kLanes = hn::MaxLanes(d);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const auto a = hn::Load(d, static_cast<const T*>(even) + i);
+    const auto b = hn::Load(d, static_cast<const T*>(odd) + i);
+    hn::Store(hn::InterleaveWholeLower(d, a, b), d, static_cast<T*>(pairs) + 2 * i);
+    hn::Store(hn::InterleaveWholeUpper(d, a, b), d, static_cast<T*>(pairs) + 2 * i + kLanes);
   }
+}
+
+inline void zip(int64_t size, const void* even, const void* odd, int64_t count, void* pairs) {
+  (size == 4 ? zip_as<float> : zip_as<uint16_t>)(even, odd, count, pairs);
 }
 
 inline void add(const float* terms, int64_t count, float* sums) {
@@ -88,12 +95,12 @@ HWY_INLINE void riffle(const Bytes* from, Bytes* to) {
 }
 
 inline void transpose(InLines from, int64_t count, int64_t bytes, OutLines to, bool stream) {
-  for (int64_t top = 0; top < count; top += kSlab) {
-    const int64_t height = lesser<int64_t>(kSlab, count - top);
-    const uint8_t* lines[kSlab];
-    for (int64_t i = 0; i < kSlab; ++i) lines[i] = from.line(top + lesser(i, height - 1));
+  for (int64_t top = 0; top < count; top += kTileRows) {
+    const int64_t height = lesser<int64_t>(kTileRows, count - top);
+    const uint8_t* lines[kTileRows];
+    for (int64_t i = 0; i < kTileRows; ++i) lines[i] = from.line(top + lesser(i, height - 1));
     for (int64_t left = 0; left < bytes; left += 16) {
-      Bytes turned[kSlab / kBytes][16];
+      Bytes turned[kTileRows / kBytes][16];
       for (int64_t first = 0; first < height; first += kBytes) {
         Bytes a[16];
         Bytes b[16];

@@ -11,7 +11,7 @@ namespace gatequant::cpu::HWY_NAMESPACE {
 template <bool kColumns>
 HWY_INLINE Words measure_block(const uint16_t* keys, uint16_t* col_amax) {
   Words amax = hn::Zero(du16);
-  for (int64_t i = 0; i < kBlock; i += kWords) {
+  for (int64_t i = 0; i < kMxBlock; i += kWords) {
     const Words key = hn::Load(du16, keys + i);
     const Words doubled = key + key;
     if constexpr (kColumns) hn::Store(hn::Max(hn::Load(du16, col_amax + i), doubled), du16, col_amax + i);
@@ -43,14 +43,14 @@ void measure_axes(const uint16_t* keys, int64_t count, int64_t width, uint16_t* 
     Words b[8];
 #pragma GCC unroll 8
     for (int64_t i = 0; i < 8; ++i) {
-      b[i] = measure_block<kColumns>(keys + at + i * kBlock, kColumns ? col_amax + col : nullptr);
-      col += kBlock;
+      b[i] = measure_block<kColumns>(keys + at + i * kMxBlock, kColumns ? col_amax + col : nullptr);
+      col += kMxBlock;
       if (i % 2 == 1 && col == width) col = 0;
     }
     if constexpr (kRows) {
       const Words all =
           fold(fold(fold(b[0], b[4]), fold(b[2], b[6])), fold(fold(b[1], b[5]), fold(b[3], b[7])));
-      hn::Store(fold_to_128_bits(du16, all), hn::Full128<uint16_t>(), row_amax + at / kBlock);
+      hn::Store(fold_to_128_bits(du16, all), hn::Full128<uint16_t>(), row_amax + at / kMxBlock);
     }
   }
 }
@@ -64,11 +64,11 @@ inline void measure(const uint16_t* keys, int64_t count, int64_t width, uint16_t
 }
 
 // scale_byte() on doubled keys.
-inline Care scale_blocks(Format format, ScaleRule rule, const uint16_t* amax, int64_t count,
-                         const BlockScales& out) {
-  const Words carry = words_of(scale_carry(format, rule) >> 16 << 1);
-  const Words emax = words_of(traits(format).emax());
-  const Words depth = words_of(floor_depth(format));
+inline BlockKind scale_blocks(Element element, ScaleRule rule, const uint16_t* amax, int64_t count,
+                              const BlockScales& out) {
+  const Words carry = words_of(scale_carry(element, rule) >> 16 << 1);
+  const Words emax = words_of(traits(element).emax());
+  const Words depth = words_of(cutoff_depth(element));
   const BlockScales to = out;
   Words highest = hn::Zero(du16);
   Words tiny = hn::Zero(du16);
@@ -82,20 +82,36 @@ inline Care scale_blocks(Format format, ScaleRule rule, const uint16_t* amax, in
     tiny = tiny | hn::Min(key, hn::SaturatedSub(depth, scale));
     const auto bytes = hn::TruncateTo(du8_half, scale);
     hn::StoreU(bytes, du8_half, to.bytes + i);
-    hn::StoreU(hn::SaturatedSub(bytes, hn::Set(du8_half, floor_depth(format))), du8_half, to.floors + i);
+    hn::StoreU(hn::SaturatedSub(bytes, hn::Set(du8_half, cutoff_depth(element))), du8_half, to.cutoffs + i);
   }
-  if (!hn::AllTrue(du16, tiny == hn::Zero(du16))) return Care::kTiny;
-  return hn::AllFalse(du16, highest == words_of(kNanScale)) ? Care::kNone : Care::kNan;
+  if (!hn::AllTrue(du16, tiny == hn::Zero(du16))) return BlockKind::kTiny;
+  return hn::AllFalse(du16, highest == words_of(kNanScale)) ? BlockKind::kOrdinary : BlockKind::kNan;
 }
 
-inline void measure_wide_blocks(const float* values, int64_t blocks, uint32_t* amax) {
-  for (int64_t block = 0; block < blocks; ++block) {
-    auto highest = hn::Zero(du32);
-    for (int64_t i = 0; i < kWideBlock; i += kFloats) {
-      highest = hn::Max(highest, hn::BitCast(du32, hn::Abs(hn::Load(df32, values + block * kWideBlock + i))));
+// As unsigned numbers, magnitudes are in order, NaNs on top.
+template <Dtype kDtype>
+void measure_blocks_as(const uint8_t* values, int64_t count, int64_t block, uint32_t* amax) {
+  using Bits = std::conditional_t<kDtype == Dtype::kFloat32, uint32_t, uint16_t>;
+  const hn::ScalableTag<Bits> d;
+  constexpr int64_t kLanes = hn::MaxLanes(d);
+  const auto* bits = reinterpret_cast<const Bits*>(values);
+  const auto magnitudes = hn::Set(d, static_cast<Bits>(traits(kDtype).sign_bit() - 1));
+  for (int64_t col = 0; col < count;) {
+    auto highest = hn::Zero(d);
+    for (const int64_t end = lesser(col + block, count); col < end; col += kStepValues) {
+      auto step = hn::LoadU(d, bits + col) & magnitudes;
+      for (int64_t i = kLanes; i < kStepValues; i += kLanes)
+        step = hn::Max(step, hn::LoadU(d, bits + col + i) & magnitudes);
+      highest = hn::Max(highest, step);
     }
-    amax[block] = hn::ReduceMax(du32, highest);
+    const uint32_t code = hn::ReduceMax(d, highest);
+    *amax++ =
+        kDtype == Dtype::kFloat16 ? decode_bits(traits(kDtype), code) : code << (32 - traits(kDtype).bits);
   }
+}
+
+inline void measure_blocks(Dtype dtype, const uint8_t* values, int64_t count, int64_t block, uint32_t* amax) {
+  with(dtype, [](auto d) { return measure_blocks_as<d()>; })(values, count, block, amax);
 }
 
 }  // namespace gatequant::cpu::HWY_NAMESPACE

@@ -13,34 +13,46 @@ HWY_INLINE Float read(Stream stream, int64_t col) {
 }
 
 template <Dtype kDtype, bool kRound>
-HWY_INLINE void store_keys(const Float& unrounded, const KeyRow& row, int64_t col) {
+HWY_INLINE void store_keys(const Float& unrounded, const RowBuffer& row, int64_t col) {
   const Float values = kRound && kDtype == Dtype::kFloat16 ? rounded<kDtype>(unrounded) : unrounded;
   GQ_FOR_EACH(i, 2) {
     const Halves halves = halves_of<kKeyOrder<kDtype>>(values.v[i], values.v[i + 1]);
     const Words keys = kDtype == Dtype::kBfloat16 ? nearest_bfloat16(halves) : sticky_keys(halves);
-    hn::StoreU(keys, du16, row.keys + col + i * kFloats);
+    hn::StoreU(keys, du16, reinterpret_cast<uint16_t*>(row.data) + col + i * kFloats);
     if constexpr (kDtype == Dtype::kFloat32) {
       // A subnormal's bits, read as an integer, are its value times 2^149.
       const Floats first = hn::ConvertTo(df32, hn::BitCast(di32, hn::Abs(values.v[i])));
       const Floats second = hn::ConvertTo(df32, hn::BitCast(di32, hn::Abs(values.v[i + 1])));
-      hn::StoreU(sticky_keys(halves_of<Order::kInTurn>(first, second)), du16, row.lifted + col + i * kFloats);
+      hn::StoreU(sticky_keys(halves_of<Order::kInTurn>(first, second)), du16,
+                 row.subnormal_keys + col + i * kFloats);
     }
+  }
+}
+
+// A bfloat16 is its own key.
+template <Dtype kDtype>
+HWY_INLINE void store_rounded(const Float& values, bool as_keys, const RowBuffer& row, int64_t col) {
+  if (kDtype == Dtype::kBfloat16 || as_keys) return store_keys<kDtype, true>(values, row, col);
+  if constexpr (kDtype == Dtype::kFloat32) return store(values, reinterpret_cast<float*>(row.data) + col);
+  GQ_FOR_EACH(i, 1) {
+    hn::StoreU(hn::BitCast(du16_half, hn::DemoteTo(df16, values.v[i])), du16_half,
+               reinterpret_cast<uint16_t*>(row.data) + col + i * kFloats);
   }
 }
 
 // The loops copy their arguments, or the compiler would read them again after every store.
 
 template <Dtype kDtype>
-void input_keys(const Glu& /*glu*/, const Operands& operands, int64_t count, const KeyRows& keys) {
+void copy_matrix(const Glu& /*glu*/, const Operands& operands, int64_t count, const SourceOutputs& outputs) {
+  constexpr int64_t kSize = byte_size(kDtype);
   const uint8_t* in = operands.gate.now;
-  const KeyRow row = keys.values;
+  const RowBuffer row = outputs.values;
+  const bool as_they_are = kDtype == Dtype::kBfloat16 || !outputs.as_keys;
   for (int64_t start = 0; start < count; start += kBatch) {
     const int64_t col = lesser(start, count - kBatch);
-    if constexpr (kDtype == Dtype::kBfloat16) {
-      GQ_FOR_EACH(i, 2) {
-        const int64_t at = col + i * kFloats;
-        hn::StoreU(hn::LoadU(du16, reinterpret_cast<const uint16_t*>(in) + at), du16, row.keys + at);
-      }
+    if (as_they_are) {
+      for (int64_t i = 0; i < kBatch * kSize; i += kBytes)
+        hn::StoreU(hn::LoadU(du8, in + col * kSize + i), du8, row.data + col * kSize + i);
     } else {
       store_keys<kDtype, false>(load<kDtype>(in, col), row, col);
     }
@@ -54,95 +66,93 @@ HWY_INLINE void for_each_activated(const Glu glu, Stream gate, int64_t count, Fi
       count,
       [&](int64_t col)
           GQ_STEP { return glu_curve<kActivation, kModified>(glu, read<kDtype, kOrder>(gate, col)); },
-      [](const Curve& curve) GQ_STEP { return value_on<kActivation>(curve); }, finish);
+      [](const auto& curve) GQ_STEP { return curve.value(); }, finish);
 }
 
 template <Dtype kDtype, Activation kActivation, bool kModified>
-void glu_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRows& keys) {
+void forward(const Glu& settings, const Operands& operands, int64_t count, const SourceOutputs& outputs) {
   constexpr Order kOrder = kKeyOrder<kDtype>;
   for_each_activated<kDtype, kOrder, kActivation, kModified>(
       settings, operands.gate, count,
-      [glu = settings, in = operands, row = keys.values](const Float& activated, int64_t col) GQ_STEP {
+      [glu = settings, in = operands, row = outputs.values, as_keys = outputs.as_keys](const Float& activated,
+                                                                                       int64_t col) GQ_STEP {
         const Float up = load<kDtype, kOrder>(in.up.now, col);
-        store_keys<kDtype, true>(glu_product<kModified>(glu, activated, up, splat(in.weight)), row, col);
+        store_rounded<kDtype>(glu_product<kModified>(glu, activated, up, splat(in.weight)), as_keys, row,
+                              col);
       });
 }
 
 template <Dtype kDtype, Activation kActivation, bool kModified>
-void gradient_keys(const Glu& settings, const Operands& operands, int64_t count, const KeyRows& keys) {
+void backward(const Glu& settings, const Operands& operands, int64_t count, const SourceOutputs& outputs) {
   constexpr Order kOrder = kKeyOrder<kDtype>;
   const Glu glu = settings;
   const Operands in = operands;
-  const KeyRows out = keys;
+  const SourceOutputs out = outputs;
   run_pipelined(
       count,
       [&](int64_t col)
           GQ_STEP { return glu_curve<kActivation, kModified>(glu, read<kDtype, kOrder>(in.gate, col)); },
-      [](const Curve& curve) GQ_STEP { return tangent_on<kActivation>(curve); },
+      [](const auto& curve) GQ_STEP { return curve.tangent(); },
       [&](const Tangent& tangent, int64_t col) GQ_STEP {
         const GluGradients gradients = glu_gradients<kModified>(
             glu, tangent, read<kDtype, kOrder>(in.grad, col), load<kDtype, kOrder>(in.gate.now, col),
             load<kDtype, kOrder>(in.up.now, col), splat(in.weight));
-        store_keys<kDtype, true>(gradients.gate, out.values, col);
-        store_keys<kDtype, true>(gradients.up, out.up_gradient, col);
+        store_rounded<kDtype>(gradients.gate, out.as_keys, out.values, col);
+        store_rounded<kDtype>(gradients.up, out.as_keys, out.up_gradient, col);
         if (kModified && out.weight_terms != nullptr) store<kOrder>(gradients.weight, out.weight_terms + col);
       });
 }
 
-template <Dtype kDtype, Activation kActivation, bool kModified>
-void glu_values(const Glu& settings, const Operands& operands, int64_t count, const float* factors,
-                float* values) {
-  for_each_activated<kDtype, Order::kInTurn, kActivation, kModified>(
-      settings, operands.gate, count,
-      [=, glu = settings, in = operands](const Float& activated, int64_t col) GQ_STEP {
-        Float v = rounded<kDtype>(
-            glu_product<kModified>(glu, activated, load<kDtype>(in.up.now, col), splat(in.weight)));
-        if (factors != nullptr) v = v * load<Dtype::kFloat32>(factors, col);
-        store(v, values + col);
-      });
-}
-
 template <Dtype kDtype, Activation kActivation, bool kClamp>
-void gate_gelu(const Glu& glu, const Operands& operands, int64_t count, const Int8Row& out) {
+void forward_to_int8(const Glu& glu, const Operands& operands, int64_t count, const Int8Row& out) {
   for_each_activated<kDtype, Order::kInTurn, kActivation, false>(
-      glu, operands.gate, count, [up = operands.up, row = out](const Float& gelu, int64_t col) GQ_STEP {
-        Float v = rounded<kDtype>(rounded<kDtype>(gelu) * read<kDtype>(up, col));
+      glu, operands.gate, count, [up = operands.up, row = out](const Float& activated, int64_t col) GQ_STEP {
+        Float v = rounded<kDtype>(rounded<kDtype>(activated) * read<kDtype>(up, col));
         if constexpr (kClamp) v = clamp(v, row.clamp);
         put(to_int8(v * load<Dtype::kFloat32>(row.scale, col)), du8, row.out + col, row.stream);
       });
 }
 
-// Calls body(dtype, activation, modified) with constants.
+// Calls body(dtype, activation, flag) with constants.
 template <class Body>
-auto with_source(const Source& source, Body body) {
-  return with_dtype(source.dtype, [&](auto dtype) {
-    return with_activation(source.glu.activation, [&](auto activation) {
-      return source.glu.modified ? body(dtype, activation, constant<true>)
-                                 : body(dtype, activation, constant<false>);
+auto with_source(const Source& source, bool flag, Body body) {
+  return with(source.dtype, [&](auto dtype) {
+    return with(source.glu.activation, [&](auto activation) {
+      return flag ? body(dtype, activation, constant<true>) : body(dtype, activation, constant<false>);
     });
   });
 }
 
-inline KeysLoop keys_loop(const Source& source) {
-  return with_source(source, [&](auto dtype, auto activation, auto modified) -> KeysLoop {
-    if (source.stage == Stage::kIdentity) return input_keys<dtype()>;
-    if (source.stage == Stage::kGlu) return glu_keys<dtype(), activation(), modified()>;
-    return gradient_keys<dtype(), activation(), modified()>;
-  });
+inline SourceLoop source_loop(const Source& source) {
+  return with_source(source, source.glu.modified,
+                     [&](auto dtype, auto activation, auto modified) -> SourceLoop {
+                       switch (source.kind) {
+                         case SourceKind::kMatrix: return copy_matrix<dtype()>;
+                         case SourceKind::kGlu: return forward<dtype(), activation(), modified()>;
+                         case SourceKind::kGluBackward: return backward<dtype(), activation(), modified()>;
+                       }
+                       __builtin_unreachable();
+                     });
 }
 
-inline ValuesLoop values_loop(const Source& source) {
-  return with_source(source, [](auto dtype, auto activation, auto modified) -> ValuesLoop {
-    return glu_values<dtype(), activation(), modified()>;
-  });
+inline GivenScaleLoop given_scale_loop(const Source& source) {
+  return with_source(source, source.clamp != INFINITY,
+                     [](auto dtype, auto activation, auto clamps) -> GivenScaleLoop {
+                       return forward_to_int8<dtype(), activation(), clamps()>;
+                     });
 }
 
-inline GateGeluLoop gate_gelu_loop(const GateGeluPlan& plan) {
-  return with_source(plan.source, [&](auto dtype, auto activation, auto /*modified*/) -> GateGeluLoop {
-    constexpr Activation kGelu =
-        activation() == Activation::kGelu ? Activation::kGelu : Activation::kGeluTanh;
-    return plan.clamp == INFINITY ? gate_gelu<dtype(), kGelu, false> : gate_gelu<dtype(), kGelu, true>;
-  });
+template <Dtype kDtype>
+void multiply_as(const uint8_t* values, const float* factors, int64_t count, float* products) {
+  for (int64_t start = 0; start < count; start += kBatch) {
+    const int64_t col = lesser(start, count - kBatch);
+    store(load<kDtype>(values, col) * load<Dtype::kFloat32>(factors, col), products + col);
+  }
+}
+
+inline void multiply(Dtype dtype, const uint8_t* values, const float* factors, int64_t count,
+                     float* products) {
+  with(dtype, [](auto d) { return multiply_as<d()>; })(values, factors, count, products);
 }
 
 }  // namespace gatequant::cpu::HWY_NAMESPACE

@@ -75,7 +75,8 @@ TEST(Aclnn, EveryMode) {
     for (int32_t mode = 0; mode < (fp4 ? 3 : 2); ++mode) {
       for (const bool left : {true, false}) {
         ApiCall settings{.op = Op::kDualAxis,
-                         .dual_axis = {left, fp4 ? mode : 0, fp4 ? 0 : mode, dst_type, 0}};
+                         .dual_axis = {gq_dual_axis_defaults().stamp, left, fp4 ? mode : 0, fp4 ? 0 : mode,
+                                       dst_type, 0, nullptr}};
         settings.x.dtype = left ? GQ_BFLOAT16 : GQ_FLOAT16;
         Sample call(settings, 70, 98);
         if (left) call.set_pitch(call.x, 200);
@@ -99,7 +100,9 @@ TEST(Aclnn, NoRows) {
 }
 
 TEST(Aclnn, FirstPhaseRefusals) {
-  const Sample valid({.op = Op::kDualAxis, .dual_axis = {true, 0, 0, GQ_E2M1, 0}}, 70, 96);
+  const Sample valid(
+      {.op = Op::kDualAxis, .dual_axis = {gq_dual_axis_defaults().stamp, true, 0, 0, GQ_E2M1, 0, nullptr}},
+      70, 96);
   const auto refuses = [&](const char* words, auto fault, const char* round_mode = "rint") {
     ApiCall call = valid;
     fault(call);

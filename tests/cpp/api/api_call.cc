@@ -27,13 +27,26 @@ uint32_t draw_value(int bits, int mantissa_bits, uint64_t random) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, Op op) {
-  constexpr std::array kNames = {"GateGelu",    "DualAxis", "Mx",        "GluMx",
-                                 "GluBackward", "GluQuant", "Dequantize"};
+  constexpr std::array kNames = {"GateGelu",    "DualAxis", "Mx",    "GluMx",
+                                 "GluBackward", "GluQuant", "Quant", "Dequantize"};
   return out << kNames.at(static_cast<size_t>(op));
+}
+
+gq_gate_gelu_options ApiCall::gate_gelu_options() const {
+  gq_gate_gelu_options options = gate_gelu;
+  options.up = or_null(up);
+  return options;
+}
+
+gq_dual_axis_options ApiCall::dual_axis_options() const {
+  gq_dual_axis_options options = dual_axis;
+  options.up = or_null(up);
+  return options;
 }
 
 gq_glu_options ApiCall::glu_options() const {
   gq_glu_options options = glu;
+  options.up = or_null(up);
   options.row_weight = or_null(row_weight);
   return options;
 }
@@ -45,21 +58,26 @@ gq_mx_options ApiCall::mx_options() const {
 }
 
 gq_glu_quant_options ApiCall::glu_quant_options() const {
-  return {glu_quant.fmt, glu_quant.block, or_null(factors)};
+  gq_glu_quant_options options = glu_quant;
+  options.smooth = or_null(factors);
+  return options;
 }
 
 gq_status ApiCall::query() {
+  const gq_gate_gelu_options geglu = gate_gelu_options();
+  const gq_dual_axis_options dual = dual_axis_options();
   const gq_glu_options g = glu_options();
   const gq_mx_options m = mx_options();
   const gq_glu_quant_options q = glu_quant_options();
   const gq_tensor* in = or_null(x);
   switch (op) {
-    case Op::kGateGelu: return gq_gate_gelu_quant_outputs(in, or_null(factors), &gate_gelu, &out.row_data);
-    case Op::kDualAxis: return gq_swiglu_mx_quant_with_dual_axis_outputs(in, m.group_ends, &dual_axis, &out);
+    case Op::kGateGelu: return gq_gate_gelu_quant_outputs(in, or_null(factors), &geglu, &out.row_data);
+    case Op::kDualAxis: return gq_swiglu_mx_quant_with_dual_axis_outputs(in, m.group_ends, &dual, &out);
     case Op::kMx: return gq_mx_quant_outputs(in, &m, &out);
     case Op::kGluMx: return gq_glu_mx_quant_outputs(in, &g, &m, &out);
     case Op::kGluBackward: return gq_glu_backward_mx_quant_outputs(or_null(grad), in, &g, &m, &out);
     case Op::kGluQuant: return gq_glu_quant_outputs(in, &g, &q, &out.row_data, &out.row_scales);
+    case Op::kQuant: return gq_quant_outputs(in, &q, &out.row_data, &out.row_scales);
     case Op::kDequantize: break;
   }
   gq_mx_outputs sides{};
@@ -70,6 +88,8 @@ gq_status ApiCall::query() {
 }
 
 gq_status ApiCall::run(const gq_context* context) const {
+  const gq_gate_gelu_options geglu = gate_gelu_options();
+  const gq_dual_axis_options dual = dual_axis_options();
   const gq_glu_options g = glu_options();
   const gq_mx_options m = mx_options();
   const gq_glu_quant_options q = glu_quant_options();
@@ -77,18 +97,19 @@ gq_status ApiCall::run(const gq_context* context) const {
   const gq_tensor* data = or_null(out.row_data);
   const gq_tensor* scales = or_null(out.row_scales);
   switch (op) {
-    case Op::kGateGelu: return gq_gate_gelu_quant(in, or_null(factors), &gate_gelu, data, context);
-    case Op::kDualAxis: return gq_swiglu_mx_quant_with_dual_axis(in, m.group_ends, &dual_axis, &out, context);
+    case Op::kGateGelu: return gq_gate_gelu_quant(in, or_null(factors), &geglu, data, context);
+    case Op::kDualAxis: return gq_swiglu_mx_quant_with_dual_axis(in, m.group_ends, &dual, &out, context);
     case Op::kMx: return gq_mx_quant(in, &m, &out, context);
     case Op::kGluMx: return gq_glu_mx_quant(in, &g, &m, &out, context);
     case Op::kGluBackward: return gq_glu_backward_mx_quant(or_null(grad), in, &g, &m, &out, context);
     case Op::kGluQuant: return gq_glu_quant(in, &g, &q, data, scales, context);
+    case Op::kQuant: return gq_quant(in, &q, data, scales, context);
     case Op::kDequantize: break;
   }
   return gq_mx_dequantize(data, scales, &m, in, context);
 }
 
-std::array<gq_tensor*, 11> ApiCall::tensors() {
+std::array<gq_tensor*, ApiCall::kTensors> ApiCall::tensors() {
   return {&x,
           &grad,
           &factors,
@@ -99,18 +120,20 @@ std::array<gq_tensor*, 11> ApiCall::tensors() {
           &out.col_data,
           &out.col_scales,
           &out.padded_ends,
-          &out.row_weight_grad};
+          &out.row_weight_grad,
+          &up};
 }
 
 bool ApiCall::writes(const gq_tensor* tensor) const {
   if (op == Op::kDequantize) return tensor == &x;
-  return tensor != &x && tensor != &grad && tensor != &factors && tensor != &row_weight && tensor != &ends;
+  return tensor != &x && tensor != &grad && tensor != &factors && tensor != &row_weight && tensor != &ends &&
+         tensor != &up;
 }
 
 void describe_inputs(ApiCall& call, int64_t rows, int64_t cols, int64_t groups) {
   const Op op = call.op;
-  const bool gated = op != Op::kMx && op != Op::kDequantize;
-  const bool by_row = op == Op::kGateGelu || op == Op::kGluQuant;
+  const bool gated = op != Op::kMx && op != Op::kQuant && op != Op::kDequantize;
+  const bool by_row = op == Op::kGateGelu || op == Op::kGluQuant || op == Op::kQuant;
   const gq_dtype dtype = call.x.dtype != 0 ? call.x.dtype : GQ_BFLOAT16;
   call.x = gq_matrix(nullptr, dtype, rows, gated ? 2 * cols : cols);
   if (op == Op::kGluBackward) call.grad = gq_matrix(nullptr, dtype, rows, cols);
@@ -120,6 +143,13 @@ void describe_inputs(ApiCall& call, int64_t rows, int64_t cols, int64_t groups) 
     call.row_weight = gq_vector(nullptr, GQ_FLOAT32, rows);
   }
   if (op == Op::kDequantize && call.mx.axes == GQ_AXES_BOTH) call.mx.axes = GQ_AXES_COL;
+}
+
+void split_into_pair(ApiCall& call) {
+  call.x.shape[1] /= 2;
+  call.up = call.x;
+  const gq_tensor half_row = gq_vector(nullptr, call.x.dtype, call.x.shape[1]);
+  if (call.x.data != nullptr) call.up.data = static_cast<uint8_t*>(call.x.data) + gq_tensor_bytes(&half_row);
 }
 
 void fill_randomly(std::span<uint8_t> bytes, gq_dtype dtype, uint64_t seed) {

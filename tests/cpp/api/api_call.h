@@ -10,10 +10,10 @@
 
 namespace gatequant::test {
 
-enum class Op : uint8_t { kGateGelu, kDualAxis, kMx, kGluMx, kGluBackward, kGluQuant, kDequantize };
+enum class Op : uint8_t { kGateGelu, kDualAxis, kMx, kGluMx, kGluBackward, kGluQuant, kQuant, kDequantize };
 
-inline constexpr std::array kOps = {Op::kGateGelu,    Op::kDualAxis, Op::kMx,        Op::kGluMx,
-                                    Op::kGluBackward, Op::kGluQuant, Op::kDequantize};
+inline constexpr std::array kOps = {Op::kGateGelu,    Op::kDualAxis, Op::kMx,    Op::kGluMx,
+                                    Op::kGluBackward, Op::kGluQuant, Op::kQuant, Op::kDequantize};
 
 std::ostream& operator<<(std::ostream& out, Op op);
 
@@ -25,6 +25,7 @@ struct ApiCall {
   gq_tensor factors{};  // scale or smooth
   gq_tensor row_weight{};
   gq_tensor ends{};
+  gq_tensor up{};
   gq_mx_outputs out{};  // calls with one or two quantized tensors use the row side
 
   // Without their tensors: see the functions below.
@@ -34,6 +35,8 @@ struct ApiCall {
   gq_mx_options mx = gq_mx_defaults();
   gq_glu_quant_options glu_quant = gq_glu_quant_defaults();
 
+  gq_gate_gelu_options gate_gelu_options() const;
+  gq_dual_axis_options dual_axis_options() const;
   gq_glu_options glu_options() const;
   gq_mx_options mx_options() const;
   gq_glu_quant_options glu_quant_options() const;
@@ -42,7 +45,8 @@ struct ApiCall {
   gq_status query();
   gq_status run(const gq_context* context = nullptr) const;
 
-  std::array<gq_tensor*, 11> tensors();
+  static constexpr size_t kTensors = 12;
+  std::array<gq_tensor*, kTensors> tensors();
   bool writes(const gq_tensor* tensor) const;
 };
 
@@ -55,6 +59,9 @@ inline std::span<uint8_t> bytes_of(const gq_tensor& tensor) {
 // Gives `call` every input that it can take, without memory. `cols` is N, and x keeps its dtype if it has
 // one.
 void describe_inputs(ApiCall& call, int64_t rows, int64_t cols, int64_t groups);
+
+// Gives x's right half to `up`, in the same memory if it has any.
+void split_into_pair(ApiCall& call);
 
 // Values from 2^-12 to 8 of either sign, among them zeros and subnormals. Other dtypes get any bytes.
 void fill_randomly(std::span<uint8_t> bytes, gq_dtype dtype, uint64_t seed);

@@ -22,16 +22,21 @@ bool same(const MxPair& got, const gq_mx_outputs& want) {
 
 // A finished C call in which no option has its default.
 struct Unusual : Sample {
-  explicit Unusual(Op which)
-      : Sample({.op = which,
-                .gate_gelu = {true, 0.25F, GQ_GELU},
-                .dual_axis = {false, GQ_ROUND_FLOOR, 0, GQ_E1M2, 0},
-                .glu = {GQ_SILU, GQ_GATE_INTERLEAVED, 1.702F, 3, 1, nullptr},
-                .mx = {GQ_E2M1, GQ_AXES_COL, GQ_SCALE_EVEN, GQ_ROUND_AWAY, GQ_LAYOUT_GEMM, nullptr},
-                .glu_quant = {GQ_E4M3, 128, nullptr}},
-               70, 160) {
-    result();
+  static ApiCall settings(Op which) {
+    ApiCall c{which};
+    c.gate_gelu = {c.gate_gelu.stamp, 1, 0.25F, GQ_GELU, nullptr};
+    c.dual_axis = {c.dual_axis.stamp, false, GQ_ROUND_FLOOR, 0, GQ_E1M2, 0, nullptr};
+    c.glu = {c.glu.stamp, GQ_SILU, GQ_GATE_INTERLEAVED, 1.702F, 3, 1, nullptr, nullptr};
+    c.glu_quant = {c.glu_quant.stamp, GQ_E4M3, 128, nullptr};
+    c.mx.fmt = GQ_E2M1;
+    c.mx.axes = GQ_AXES_COL;
+    c.mx.scale_rule = GQ_SCALE_EVEN;
+    c.mx.rounding = GQ_ROUND_AWAY;
+    c.mx.layout = GQ_LAYOUT_GEMM;
+    return c;
   }
+
+  explicit Unusual(Op which) : Sample(settings(which), 70, 160) { result(); }
 
   GluOptions cpp_glu() const {
     return {Activation::kSilu, Gate::kInterleaved, 1.702F, 3, 1, Tensor(row_weight)};
@@ -77,6 +82,31 @@ TEST(Cpp, GluQuant) {
   const Unusual c(Op::kGluQuant);
   const Quantized y = glu_quant(Tensor(c.x), c.cpp_glu(), {Dtype::kE4M3, 128, Tensor(c.factors)});
   EXPECT_TRUE(same(y.data, c.out.row_data) && same(y.scales, c.out.row_scales));
+}
+
+TEST(Cpp, Quant) {
+  const Unusual c(Op::kQuant);
+  const Quantized y = quant(Tensor(c.x), {Dtype::kE4M3, 128, Tensor(c.factors)});
+  EXPECT_TRUE(same(y.data, c.out.row_data) && same(y.scales, c.out.row_scales));
+}
+
+TEST(Cpp, Pairs) {
+  Sample c(Op::kGluMx);
+  c.row_weight = c.ends = {};
+  ASSERT_EQ(c.query(), GQ_OK);
+  const Tensor x(c.x);
+  const Tensor scale = Tensor::vector(c.x.data, Dtype::kFloat32, 96);
+  split_into_pair(c);
+  const Tensor gate(c.x);
+  const Tensor up(c.up);
+  const auto equal = [](const Tensor& a, const Tensor& b) { return std::ranges::equal(a.span(), b.span()); };
+  EXPECT_TRUE(equal(glu_mx_quant(gate, {.up = up}).col.data, glu_mx_quant(x).col.data));
+  EXPECT_TRUE(equal(gate_gelu_quant(gate, scale, {.up = up}), gate_gelu_quant(x, scale)));
+  EXPECT_TRUE(
+      equal(swiglu_mx_quant_with_dual_axis(gate, {.up = up}).y2, swiglu_mx_quant_with_dual_axis(x).y2));
+  EXPECT_TRUE(message_of([&] {
+                return gate_gelu_quant(x, scale, {.clamp_value = 4});
+              }).starts_with("1: clamp_value is 4"));
 }
 
 TEST(Cpp, Dequantize) {

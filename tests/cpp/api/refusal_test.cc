@@ -49,11 +49,12 @@ void expect_early_refusal(std::initializer_list<Op> ops, const std::string& word
 }
 
 // In the order of ApiCall::tensors().
-std::array<std::string, 11> tensor_names(Op op) {
+std::array<std::string, ApiCall::kTensors> tensor_names(Op op) {
   switch (op) {
     case Op::kGateGelu: return {"x", "", "scale", "", "", "out"};
     case Op::kDualAxis: return {"x", "", "", "", "group_index", "y1", "mx_scale1", "y2", "mx_scale2"};
     case Op::kGluQuant: return {"x", "", "smooth", "row_weight", "", "data", "scales"};
+    case Op::kQuant: return {"v", "", "smooth", "", "", "data", "scales"};
     case Op::kDequantize: return {"out", "", "", "", "group_ends", "data", "scales"};
     default:
       return {op == Op::kMx ? "v" : "x",
@@ -84,7 +85,7 @@ class EachTensor : public testing::TestWithParam<Op> {
   }
 
   Sample valid_{settings(GetParam()), 70, 96};
-  std::array<std::string, 11> names_ = tensor_names(GetParam());
+  std::array<std::string, ApiCall::kTensors> names_ = tensor_names(GetParam());
 };
 
 INSTANTIATE_TEST_SUITE_P(Refusal, EachTensor, testing::ValuesIn(kOps), testing::PrintToStringParamName());
@@ -237,19 +238,84 @@ TEST(Refusal, GateGeluOptions) {
   expect_early_refusal({kGateGelu}, "clamp_value is nan", [](ApiCall& c) { c.gate_gelu.clamp_value = NAN; });
 }
 
-TEST(Refusal, DualAxisOptions) {
-  const auto refuses = [](const char* words, gq_dual_axis_options options) {
-    expect_early_refusal({kDualAxis}, words, [=](ApiCall& c) { c.dual_axis = options; });
+TEST(Refusal, ClampValueWithConstrainLeftOut) {
+  expect_early_refusal({kGateGelu}, "clamp_value is 4, but constrain is left out",
+                       [](ApiCall& c) { c.gate_gelu.clamp_value = 4; });
+  Sample call(kGateGelu);
+  const Snapshot unclamped = call.result();
+  call.gate_gelu.clamp_value = 0.25F;
+  call.gate_gelu.constrain = 0;
+  EXPECT_TRUE(call.result() == unclamped);
+  call.gate_gelu.constrain = 1;
+  EXPECT_FALSE(call.result() == unclamped);
+}
+
+TEST(Refusal, OptionsThatDidNotStartFromTheDefaults) {
+  for (const Op op : kOps) {
+    expect_early_refusal({op}, "zeros are not the defaults", [](ApiCall& c) {
+      c.gate_gelu.stamp = c.dual_axis.stamp = c.mx.stamp = c.glu_quant.stamp = 0;
+    });
+  }
+  expect_early_refusal({kGluMx, kGluBackward, kGluQuant}, "glu has stamp 0", [](ApiCall& c) { c.glu = {}; });
+  expect_early_refusal({kMx}, "compiled for a later version", [](ApiCall& c) { c.mx.stamp += 8; });
+}
+
+TEST(Options, FieldsThatAProgramDoesNotKnowHaveTheirDefaults) {
+  Sample call(kGluMx);
+  const Snapshot expected = call.result();
+  call.glu.stamp = GQ_STAMP + offsetof(gq_glu_options, up);
+  call.up = call.x;  // past the end of that struct
+  EXPECT_TRUE(call.result() == expected);
+}
+
+TEST(Pair, GivesTheBytesOfItsConcatenation) {
+  for (const Op op : {kGateGelu, kDualAxis, kGluMx, kGluBackward, kGluQuant}) {
+    Sample call(op, 70, 100);
+    const Snapshot expected = call.result();
+    split_into_pair(call);
+    EXPECT_TRUE(call.result() == expected) << op;
+  }
+}
+
+TEST(Refusal, Pairs) {
+  const auto gated = {kGateGelu, kDualAxis, kGluMx, kGluBackward, kGluQuant};
+  const auto paired = [](const Fault& fault) {
+    return [=](ApiCall& c) {
+      split_into_pair(c);
+      fault(c);
+    };
   };
-  refuses("dst_type is 37", {true, GQ_ROUND_RINT, 0, 37, 0});
-  refuses("dst_type is 4294967331", {true, GQ_ROUND_RINT, 0, (int64_t{1} << 32) + GQ_E5M2, 0});
-  refuses("round_mode is 3", {true, 3, 0, GQ_E2M1, 0});
-  refuses("round_mode is floor, but e4m3", {true, GQ_ROUND_FLOOR, 0, GQ_E4M3, 0});
-  refuses("round_mode is round, but e5m2", {true, GQ_ROUND_AWAY, 0, GQ_E5M2, 0});
-  refuses("scale_alg is 2", {true, GQ_ROUND_RINT, 2, GQ_E4M3, 0});
-  refuses("scale_alg is 1, but e1m2", {true, GQ_ROUND_RINT, 1, GQ_E1M2, 0});
-  refuses("max_dtype_value is 6", {true, GQ_ROUND_RINT, 0, GQ_E2M1, 6});
-  refuses("max_dtype_value is nan", {true, GQ_ROUND_RINT, 0, GQ_E2M1, NAN});
+  expect_early_refusal(gated, "up has shape [69, 96]", paired([](ApiCall& c) { --c.up.shape[0]; }));
+  expect_early_refusal(gated, "up has dtype float16", paired([](ApiCall& c) { c.up.dtype = GQ_FLOAT16; }),
+                       GQ_BAD_DTYPE);
+  expect_early_refusal({kGluMx}, "gate is right", paired([](ApiCall& c) { c.glu.gate = GQ_GATE_RIGHT; }));
+  expect_early_refusal({kDualAxis}, "activate_left is false",
+                       paired([](ApiCall& c) { c.dual_axis.activate_left = false; }));
+  EXPECT_STREQ(gq_last_error_argument(), "activate_left");
+}
+
+TEST(Refusal, DualAxisOptions) {
+  struct Options {
+    int32_t round_mode;
+    int64_t scale_alg;
+    int64_t dst_type;
+    double max_dtype_value;
+  };
+  const auto refuses = [](const char* words, Options o) {
+    expect_early_refusal({kDualAxis}, words, [=](ApiCall& c) {
+      c.dual_axis = {c.dual_axis.stamp, true,   o.round_mode, o.scale_alg, o.dst_type,
+                     o.max_dtype_value, nullptr};
+    });
+  };
+  refuses("dst_type is 37", {GQ_ROUND_RINT, 0, 37, 0});
+  refuses("dst_type is 4294967331", {GQ_ROUND_RINT, 0, (int64_t{1} << 32) + GQ_E5M2, 0});
+  refuses("round_mode is 3", {3, 0, GQ_E2M1, 0});
+  refuses("round_mode is floor, but e4m3", {GQ_ROUND_FLOOR, 0, GQ_E4M3, 0});
+  refuses("round_mode is round, but e5m2", {GQ_ROUND_AWAY, 0, GQ_E5M2, 0});
+  refuses("scale_alg is 2", {GQ_ROUND_RINT, 2, GQ_E4M3, 0});
+  refuses("scale_alg is 1, but e1m2", {GQ_ROUND_RINT, 1, GQ_E1M2, 0});
+  refuses("max_dtype_value is 6", {GQ_ROUND_RINT, 0, GQ_E2M1, 6});
+  refuses("max_dtype_value is nan", {GQ_ROUND_RINT, 0, GQ_E2M1, NAN});
   expect_early_refusal(
       {kDualAxis}, "x has dtype float32", [](ApiCall& c) { c.x.dtype = GQ_FLOAT32; }, GQ_BAD_DTYPE);
 }
@@ -258,12 +324,15 @@ TEST(Refusal, GluOptions) {
   const auto refuses = [](const char* words, const Fault& fault) {
     expect_early_refusal({kGluMx, kGluBackward, kGluQuant}, words, fault);
   };
-  refuses("activation is 3", [](ApiCall& c) { c.glu.activation = 3; });
+  refuses("activation is 99", [](ApiCall& c) { c.glu.activation = 99; });
   refuses("gate is -1", [](ApiCall& c) { c.glu.gate = -1; });
   for (const float bad : {0.0F, -1.0F, NAN, INFINITY, 0x1p-65F}) {
     refuses("alpha is ", [=](ApiCall& c) { c.glu.alpha = bad; });
   }
-  refuses("alpha is 2, but must be 1", [](ApiCall& c) { c.glu = {GQ_GELU, GQ_GATE_LEFT, 2, 7, 0, nullptr}; });
+  refuses("alpha is 2, but must be 1", [](ApiCall& c) {
+    c.glu.activation = GQ_GELU;
+    c.glu.alpha = 2;
+  });
   for (const float bad : {-1.0F, NAN}) refuses("limit is ", [=](ApiCall& c) { c.glu.limit = bad; });
   for (const float bad : {INFINITY, NAN}) refuses("up_bias is ", [=](ApiCall& c) { c.glu.up_bias = bad; });
 }
@@ -295,9 +364,15 @@ TEST(Refusal, GroupEnds) {
     expect_refusal(op, name + "[1] is 4", ends({5, 4, 70}));
     expect_refusal(op, name + "[2] is 71", ends({5, 6, 71}));
     expect_refusal(op, name + "[1] is 4294967301", ends({5, (int64_t{1} << 32) + 5, 70}));
+    expect_refusal(op, name + "[2] is 69", ends({5, 6, 69}));
+    expect_refusal(op, "if these are counts", ends({0, 35, 35}));
     expect_early_refusal({op}, name + " is empty", [](ApiCall& c) { c.ends.shape[0] = 0; });
   }
-  expect_refusal(kDualAxis, "group_index[2] is 69", ends({5, 6, 69}));
+  expect_refusal(kMx, "allow_unused_rows", ends({5, 6, 69}));
+  Sample allowed(kMx);
+  ends({5, 6, 69})(allowed);
+  allowed.mx.allow_unused_rows = true;
+  EXPECT_EQ(allowed.run(), GQ_OK);
 }
 
 TEST(Refusal, OutputsTooLargeToExist) {

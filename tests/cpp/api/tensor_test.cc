@@ -97,7 +97,7 @@ TEST(Tensors, Int32EndsEqualInt64Ends) {
 
 TEST(Tensors, NullOptionsAreTheDefaults) {
   Sample call(Op::kDualAxis);
-  call.dual_axis = {true, GQ_ROUND_RINT, 0, 35, 0};
+  call.dual_axis = {gq_dual_axis_defaults().stamp, true, GQ_ROUND_RINT, 0, 35, 0, nullptr};
   const Snapshot expected = call.result();
   std::ranges::fill(bytes_of(call.out.row_data), kPoison);
   ASSERT_EQ(gq_swiglu_mx_quant_with_dual_axis(&call.x, &call.ends, nullptr, &call.out, nullptr), GQ_OK);

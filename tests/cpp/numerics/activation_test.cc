@@ -69,15 +69,14 @@ struct Setting {
 class Recipe : public testing::TestWithParam<Setting> {
  protected:
   float activate(float gate) const {
-    return with_activation(glu_.activation, [&](auto kind) { return scalar::activate<kind()>(glu_, gate); });
+    return with(glu_.activation, [&](auto kind) { return scalar::Curve<kind()>::at(glu_, gate).value(); });
   }
 
   void measure(float gate) {
     if (!std::isfinite(gate)) return;
     const Exact want = exact(glu_, gate);
-    const auto tangent = with_activation(glu_.activation, [&](auto kind) {
-      return scalar::tangent_on<kind()>(scalar::curve_at<kind()>(glu_, gate));
-    });
+    const auto tangent =
+        with(glu_.activation, [&](auto kind) { return scalar::Curve<kind()>::at(glu_, gate).tangent(); });
     value_.add(relative_error(activate(gate), want, gate), gate);
     backward_value_.add(relative_error(tangent.value, want, gate), gate);
     // The slope crosses zero by cancellation, so its bound is absolute.

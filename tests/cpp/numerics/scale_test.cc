@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <vector>
 
@@ -12,7 +13,7 @@ namespace {
 
 struct Definition {
   const char* name;
-  Format format;
+  Element format;
   int mantissa_bits;
   int min_exponent;
   int emax;
@@ -65,10 +66,10 @@ std::vector<float> finite_magnitudes() {
 class EachFormat : public testing::TestWithParam<Definition> {};
 
 INSTANTIATE_TEST_SUITE_P(Scales, EachFormat,
-                         testing::Values(Definition{"E5M2", Format::kE5M2, 2, -14, 15, 57344},
-                                         Definition{"E4M3", Format::kE4M3, 3, -6, 8, 448},
-                                         Definition{"E2M1", Format::kE2M1, 1, 0, 2, 6},
-                                         Definition{"E1M2", Format::kE1M2, 2, 0, 0, 1.75}),
+                         testing::Values(Definition{"E5M2", Element::kE5M2, 2, -14, 15, 57344},
+                                         Definition{"E4M3", Element::kE4M3, 3, -6, 8, 448},
+                                         Definition{"E2M1", Element::kE2M1, 1, 0, 2, 6},
+                                         Definition{"E1M2", Element::kE1M2, 2, 0, 0, 1.75}),
                          testing::PrintToStringParamName());
 
 TEST_P(EachFormat, ScaleRules) {
@@ -106,20 +107,24 @@ TEST_P(EachFormat, ElementsAreRoundedOnce) {
 TEST_P(EachFormat, EveryCodeUnderEveryScale) {
   const Definition& d = GetParam();
   const std::vector<double> magnitudes = d.magnitudes();
+  const auto value = [&](size_t code, int scale, Dtype dtype) {
+    return dequantized(decode(traits(d.format), code), bit_cast<float>(scale_bits(scale)), dtype);
+  };
   for (size_t code = 0; code < magnitudes.size(); ++code) {
     for (int scale = 0; scale < 255; ++scale) {
       const double want = std::ldexp(magnitudes[code], scale - 127);
-      ASSERT_EQ(decode_mx(d.format, code, scale), want < 0x1p128 ? static_cast<float>(want) : INFINITY);
+      ASSERT_EQ(value(code, scale, Dtype::kFloat32), static_cast<float>(std::min<double>(want, FLT_MAX)));
+      ASSERT_EQ(value(code, scale, Dtype::kFloat16), static_cast<float>(std::min(want, 65504.0)));
     }
-    EXPECT_TRUE(std::isnan(decode_mx(d.format, code, 255)));
+    EXPECT_TRUE(std::isnan(value(code, 255, Dtype::kFloat32)));
   }
 }
 
 TEST(Scales, Float32ScalesAndInt8) {
-  EXPECT_EQ(float_scale(RowFormat::kInt8, magnitude_bits(254)), 2);
-  EXPECT_EQ(float_scale(RowFormat::kE4M3, magnitude_bits(-112)), 0.25);
-  EXPECT_EQ(float_scale(RowFormat::kInt8, 0), 0);
-  EXPECT_TRUE(std::isnan(float_scale(RowFormat::kE4M3, kInfinityBits)));
+  EXPECT_EQ(float_scale(Element::kInt8, magnitude_bits(254)), 2);
+  EXPECT_EQ(float_scale(Element::kE4M3, magnitude_bits(-112)), 0.25);
+  EXPECT_EQ(float_scale(Element::kInt8, 0), 0);
+  EXPECT_TRUE(std::isnan(float_scale(Element::kE4M3, kInfinityBits)));
   for (const auto& [value, code] : {std::pair{0.5F, 0},
                                     {1.5F, 2},
                                     {-2.5F, -2},

@@ -36,6 +36,10 @@ class Input {
   T pick(std::initializer_list<T> choices) {
     return choices.begin()[below(static_cast<int32_t>(choices.size()))];
   }
+  template <class Enum>
+  int32_t any() {
+    return static_cast<int32_t>(kChoices<Enum>[below(kChoices<Enum>.size())].value);
+  }
   // Mostly small, for speed.
   int64_t size(int32_t most) {
     const int64_t limit = one_in(16) ? most : pick({8, 8, 40, 40, 140, 300});
@@ -61,28 +65,41 @@ void expect(bool holds, const char* what) {
 ApiCall draw_call(Input& in) {
   ApiCall c{kOps[in.below(kOps.size())]};
   c.x.dtype = in.pick({GQ_BFLOAT16, GQ_FLOAT16, c.op == Op::kDualAxis ? GQ_BFLOAT16 : GQ_FLOAT32});
-  const gq_dtype fmt = in.pick({GQ_E4M3, GQ_E5M2, GQ_E2M1, GQ_E1M2});
-  const bool fp4 = fmt >= GQ_E2M1;
-  c.mx = {fmt, in.below(3), in.below(4), fp4 ? in.below(3) : 0, in.below(3), nullptr};
-  c.dual_axis = {in.one_in(2), c.mx.rounding, fp4 ? 0 : in.below(2), fmt, 0};
-  c.glu = {in.below(3),           in.below(3), 1, in.pick({INFINITY, INFINITY, 7.0F, 0.0F}),
-           in.pick({0.0F, 1.0F}), nullptr};
+  const gq_dtype fmt = in.any<Format>();
+  const bool fp4 = traits(scheme_of(static_cast<Format>(fmt)).element).bits == 4;
+  c.dual_axis.dst_type = c.mx.fmt = fmt;
+  c.dual_axis.round_mode = c.mx.rounding = fp4 ? in.any<Rounding>() : 0;
+  c.dual_axis.activate_left = in.one_in(2);
+  c.dual_axis.scale_alg = fp4 ? 0 : in.below(2);
+  c.mx.axes = in.any<Axes>();
+  c.mx.scale_rule = in.any<ScaleRule>();
+  c.mx.layout = in.any<Layout>();
+  c.mx.allow_unused_rows = in.one_in(2);
+  c.glu.activation = in.any<Activation>();
+  c.glu.gate = in.any<GateSide>();
+  c.glu.limit = in.pick({INFINITY, INFINITY, 7.0F, 0.0F});
+  c.glu.up_bias = in.pick({0.0F, 1.0F});
   if (c.glu.activation == GQ_SILU) c.glu.alpha = in.pick({1.0F, 1.702F, 0x1p-64F, 0x1p64F});
-  c.gate_gelu = {in.one_in(2), in.pick({128.0F, 0.3F, 0.0F}), in.pick({GQ_GELU_TANH, GQ_GELU})};
-  c.glu_quant = {in.pick({GQ_INT8, GQ_E4M3}), in.pick({0, 128}), nullptr};
+  c.gate_gelu.constrain = in.below(2);
+  c.gate_gelu.clamp_value = in.pick({128.0F, 0.3F, 0.0F});
+  c.gate_gelu.activation = in.pick({GQ_GELU_TANH, GQ_GELU});
+  c.glu_quant.fmt = in.pick({GQ_INT8, GQ_E4M3});
+  c.glu_quant.block = in.pick({0, 128});
 
   const int64_t rows = in.size(1500);
   const int64_t cols = std::min(in.size(40'000), kMaxValues / std::max<int64_t>(rows, 1));
   describe_inputs(c, rows, fp4 ? cols / 2 * 2 : cols, in.one_in(2) ? in.below(64) : 0);
   if (in.one_in(2)) c.ends.dtype = GQ_INT32;
   if (!in.one_in(2)) c.row_weight = {};
-  if (c.op == Op::kGluQuant && !in.one_in(2)) c.factors = {};
+  if (c.op != Op::kGateGelu && !in.one_in(2)) c.factors = {};
+  const bool gated = c.op != Op::kMx && c.op != Op::kQuant && c.op != Op::kDequantize;
+  if (gated && c.glu.gate == GQ_GATE_LEFT && c.dual_axis.activate_left) split_into_pair(c);
   return c;
 }
 
 // Valid for any matrix.
 void widen_pitches(ApiCall& c, Input& in) {
-  for (gq_tensor* matrix : {&c.x, &c.grad, &c.out.row_data, &c.out.col_data}) {
+  for (gq_tensor* matrix : {&c.x, &c.up, &c.grad, &c.out.row_data, &c.out.col_data}) {
     const bool col_side = matrix == &c.out.col_data ||
                           (matrix == &c.out.row_data && c.op == Op::kDequantize && c.mx.axes == GQ_AXES_COL);
     const bool column_major = col_side && c.op != Op::kDualAxis && c.mx.layout == GQ_LAYOUT_GEMM;
@@ -91,7 +108,7 @@ void widen_pitches(ApiCall& c, Input& in) {
 }
 
 void spoil(ApiCall& c, Input& in) {
-  gq_tensor& t = *c.tensors()[in.below(11)];
+  gq_tensor& t = *c.tensors()[in.below(ApiCall::kTensors)];
   const int32_t dim = in.below(GQ_MAX_RANK);
   switch (in.below(6)) {
     case 0: t.shape[dim] = in.one_in(4) ? 0 : in.near(t.shape[dim]); break;
@@ -132,7 +149,7 @@ Snapshot allocate(ApiCall& c, Input& in) {
 void fill_ends(const ApiCall& c, std::span<uint8_t> bytes, Input& in, bool spoiled) {
   const size_t size = c.ends.dtype == GQ_INT32 ? 4 : 8;
   const int64_t rows = std::max<int64_t>(c.x.shape[0], 0);
-  const bool cover = c.op == Op::kDualAxis || !in.one_in(3);
+  const bool cover = c.op == Op::kDualAxis || !c.mx.allow_unused_rows || in.one_in(3);
   int64_t end = 0;
   for (size_t at = 0; at + size <= bytes.size(); at += size) {
     end = cover && at + size == bytes.size() ? rows : end + std::min<int64_t>(rows - end, in.raw<uint8_t>());
@@ -142,8 +159,8 @@ void fill_ends(const ApiCall& c, std::span<uint8_t> bytes, Input& in, bool spoil
 }
 
 void spoil_address(ApiCall& c, Snapshot& memory, Input& in) {
-  const int32_t which = in.below(11);
-  std::vector<uint8_t>& other = memory[in.below(11)];
+  const int32_t which = in.below(ApiCall::kTensors);
+  std::vector<uint8_t>& other = memory[in.below(ApiCall::kTensors)];
   const size_t offset = in.raw<uint8_t>();
   const bool fits = !memory[which].empty() && offset + memory[which].size() <= other.size();
   c.tensors()[which]->data = fits ? other.data() + offset : nullptr;

@@ -32,24 +32,22 @@ bool take_rows(const gq_tensor& got, int64_t row, const gq_tensor& want) {
 }
 
 // `row` is where the rows of `alone` lie in the group `span` of `whole`.
-bool take_side(Axes axis, const MxPlan& whole, const GroupSpan& span, int64_t row, const MxPlan& alone) {
-  const MxSide<uint8_t>& got = axis == Axes::kRow ? whole.row : whole.col;
-  const MxSide<uint8_t>& want = axis == Axes::kRow ? alone.row : alone.col;
+bool take_side(Axis axis, const Plan& whole, const GroupSpan& span, int64_t row, const Plan& alone) {
+  const Side& got = axis == Axis::kRow ? whole.row : whole.col;
+  const Side& want = axis == Axis::kRow ? alone.row : alone.col;
   if (!got.wanted) return true;
-  const MxGeometry& g = alone.geometry;
-  const GroupSpan only{0, 0, g.rows, 0, 0};
-  const int64_t packed = values_per_byte(g.format);
-  const bool column_major = axis == Axes::kCol && g.layout == Layout::kGemm;
-  const CodePlace first = code_place(whole.geometry, axis, span, row, 0);
+  const GroupSpan only = GroupSpan{}.next(alone.groups, alone.rows);
+  const int64_t packed = values_per_byte(alone.scheme.element);
+  const CodePlace first = code_place(got, span, row, 0);
   bool same = true;
-  for (int64_t line = 0; line < (column_major ? g.cols : g.rows); ++line) {
+  for (int64_t line = 0; line < (got.column_major ? alone.cols : alone.rows); ++line) {
     same &= take(got.data.line(first.line + line) + first.index / packed, want.data.line(line),
-                 ceil_div(column_major ? g.rows : g.cols, packed));
+                 ceil_div(got.column_major ? alone.rows : alone.cols, packed));
   }
-  for (int64_t r = 0; r < g.rows; r += axis == Axes::kCol ? kBlock : 1) {
-    for (int64_t c = 0; c < g.cols; c += axis == Axes::kRow ? kBlock : 1) {
-      uint8_t& scale = got.scales[scale_offset(whole.geometry, axis, span, row + r, c)];
-      same &= std::exchange(scale, 0) == want.scales[scale_offset(g, axis, only, r, c)];
+  for (int64_t r = 0; r < alone.rows; r += axis == Axis::kCol ? kMxBlock : 1) {
+    for (int64_t c = 0; c < alone.cols; c += axis == Axis::kRow ? kMxBlock : 1) {
+      uint8_t& scale = got.scales[scale_offset(whole, got, span, row + r, c)];
+      same &= std::exchange(scale, 0) == want.scales[scale_offset(alone, want, only, r, c)];
     }
   }
   return same;
@@ -61,13 +59,16 @@ bool all_zero(std::span<const uint8_t> bytes) {
 }
 
 ApiCall dequantizer(const ApiCall& quantizer, int32_t axes, void* values) {
-  const MxGeometry g = mx_plan(quantizer).geometry;
+  const Plan g = plan_of(quantizer);
   const gq_mx_outputs& out = quantizer.out;
   ApiCall call{
       .op = Op::kDequantize, .x = gq_matrix(values, GQ_BFLOAT16, g.rows, g.cols), .ends = quantizer.ends};
   call.out.row_data = axes == GQ_AXES_ROW ? out.row_data : out.col_data;
   call.out.row_scales = axes == GQ_AXES_ROW ? out.row_scales : out.col_scales;
-  call.mx = {static_cast<gq_dtype>(g.format), axes, 0, 0, static_cast<int32_t>(g.layout), nullptr};
+  call.mx.fmt = static_cast<gq_dtype>(g.scheme.element);
+  call.mx.axes = axes;
+  call.mx.layout = static_cast<int32_t>(request_of(quantizer).layout);
+  call.mx.allow_unused_rows = quantizer.mx.allow_unused_rows;
   return call;
 }
 
@@ -129,33 +130,35 @@ void PeriodicCall::poison_outputs() {
 
 std::vector<PeriodicCall::Piece> PeriodicCall::pieces() {
   std::vector<Piece> all;
-  for_each_group({ends_.data(), std::ssize(ends_), x.shape[0], true, false}, [&](const GroupSpan& span) {
-    for (int64_t row = span.start; row < span.end; row += kPeriod) {
-      const int64_t first = row % kPeriod;
-      const int64_t rows = std::min(kPeriod, span.end - row);
-      const auto [place, is_new] = alone_.try_emplace({first, rows}, *this, rows, cols_);
-      Sample& alone = place->second;
-      all.push_back({span, row, &alone});
-      if (!is_new) continue;
-      for (const auto input : {&ApiCall::x, &ApiCall::grad, &ApiCall::row_weight}) {
-        if ((this->*input).rank != 0)
-          (alone.*input).data = &bytes_of(this->*input)[first * row_bytes(this->*input)];
-      }
-      alone.factors = factors;
-      if (alone.ends.rank != 0)
-        std::fill_n(static_cast<int64_t*>(alone.ends.data), alone.ends.shape[0], rows);
-      run_on(reference::backend(), alone);
-    }
-  });
+  for_each_group(
+      {ends_.data(), std::ssize(ends_), x.shape[0], group_padding(request_of(*this).scheme), true, false},
+      [&](const GroupSpan& span) {
+        for (int64_t row = span.start; row < span.end; row += kPeriod) {
+          const int64_t first = row % kPeriod;
+          const int64_t rows = std::min(kPeriod, span.end - row);
+          const auto [place, is_new] = alone_.try_emplace({first, rows}, *this, rows, cols_);
+          Sample& alone = place->second;
+          all.push_back({span, row, &alone});
+          if (!is_new) continue;
+          for (const auto input : {&ApiCall::x, &ApiCall::grad, &ApiCall::row_weight}) {
+            if ((this->*input).rank != 0)
+              (alone.*input).data = &bytes_of(this->*input)[first * row_bytes(this->*input)];
+          }
+          alone.factors = factors;
+          if (alone.ends.rank != 0)
+            std::fill_n(static_cast<int64_t*>(alone.ends.data), alone.ends.shape[0], rows);
+          run_on(reference::backend(), alone);
+        }
+      });
   return all;
 }
 
 testing::AssertionResult PeriodicCall::check_and_clear() {
-  const bool is_mx = op != Op::kGateGelu && op != Op::kGluQuant;
-  const MxPlan whole = is_mx ? mx_plan(*this) : MxPlan{};
+  const bool is_mx = op != Op::kGateGelu && op != Op::kGluQuant && op != Op::kQuant;
+  const Plan whole = plan_of(*this);
   for (const auto& [span, row, alone] : pieces()) {
-    const bool same = is_mx ? take_side(Axes::kRow, whole, span, row, mx_plan(*alone)) &&
-                                  take_side(Axes::kCol, whole, span, row, mx_plan(*alone)) &&
+    const bool same = is_mx ? take_side(Axis::kRow, whole, span, row, plan_of(*alone)) &&
+                                  take_side(Axis::kCol, whole, span, row, plan_of(*alone)) &&
                                   take_rows(out.row_weight_grad, row, alone->out.row_weight_grad)
                             : take_rows(out.row_data, row, alone->out.row_data) &&
                                   take_rows(out.row_scales, row, alone->out.row_scales);
@@ -163,7 +166,7 @@ testing::AssertionResult PeriodicCall::check_and_clear() {
   }
   int64_t padded_end = 0;
   for (size_t group = 0; whole.padded_ends != nullptr && group < ends_.size(); ++group) {
-    padded_end += round_up(ends_[group] - (group > 0 ? ends_[group - 1] : 0), kBlock);
+    padded_end += round_up(ends_[group] - (group > 0 ? ends_[group - 1] : 0), kMxBlock);
     if (std::exchange(whole.padded_ends[group], 0) != padded_end) {
       return testing::AssertionFailure() << "padded end " << group << " differs";
     }

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "api/api_call.h"
-#include "ops/layout.h"
+#include "plan/layout.h"
 
 namespace gatequant::test {
 

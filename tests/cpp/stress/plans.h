@@ -2,33 +2,40 @@
 #pragma once
 
 #include "api/api_call.h"
-#include "ops/backend.h"
-#include "ops/mx_call.h"
-#include "ops/row_calls.h"
+#include "ops/call.h"
+#include "plan/backend.h"
 
 namespace gatequant::test {
 
-inline MxPlan mx_plan(const ApiCall& c) {
+inline Request request_of(const ApiCall& c) {
+  const gq_gate_gelu_options geglu = c.gate_gelu_options();
+  const gq_dual_axis_options dual = c.dual_axis_options();
   const gq_glu_options glu = c.glu_options();
   const gq_mx_options mx = c.mx_options();
-  if (c.op == Op::kDualAxis) return MxCall::dual_axis(&c.x, mx.group_ends, c.dual_axis).plan(&c.out);
-  if (c.op == Op::kMx) return MxCall::identity(&c.x, mx).plan(&c.out);
-  if (c.op == Op::kGluMx) return MxCall::glu(&c.x, glu, mx).plan(&c.out);
-  return MxCall::glu_backward(&c.grad, &c.x, glu, mx).plan(&c.out);
+  const gq_glu_quant_options rows = c.glu_quant_options();
+  switch (c.op) {
+    case Op::kGateGelu: return presets::gate_gelu_quant(&c.x, &c.factors, &geglu);
+    case Op::kDualAxis: return presets::swiglu_mx_quant_with_dual_axis(&c.x, mx.group_ends, &dual);
+    case Op::kMx: return presets::mx_quant(&c.x, &mx);
+    case Op::kGluMx: return presets::glu_mx_quant(&c.x, &glu, &mx);
+    case Op::kGluBackward: return presets::glu_backward_mx_quant(&c.grad, &c.x, &glu, &mx);
+    case Op::kGluQuant: return presets::glu_quant(&c.x, &glu, &rows);
+    case Op::kQuant: return presets::quant(&c.x, &rows);
+    case Op::kDequantize: break;
+  }
+  return presets::mx_dequantize(&c.x, &mx);
+}
+
+inline Plan plan_of(const ApiCall& c) {
+#define GQ_ADDRESS(field, number, role, word) &c.out.field,
+  return Call(request_of(c)).plan({{GQ_ROLES(GQ_ADDRESS)}});
 }
 
 inline void run_on(const Backend& backend, const ApiCall& c, const gq_context& context = {}) {
-  const Execution on{context, 0};
-  const gq_tensor* data = &c.out.row_data;
-  const gq_tensor* scales = &c.out.row_scales;
-  if (c.op == Op::kGateGelu) {
-    backend.run(GateGeluCall(&c.x, &c.factors, c.gate_gelu).plan(data), on);
-  } else if (c.op == Op::kGluQuant) {
-    backend.run(GluQuantCall(&c.x, c.glu_options(), c.glu_quant_options()).plan(data, scales), on);
-  } else if (c.op == Op::kDequantize) {
-    backend.run(plan_dequantize(data, scales, c.mx_options(), &c.x), on);
+  if (c.op == Op::kDequantize) {
+    backend.run(Call::plan_dequantize(request_of(c), &c.out.row_data, &c.out.row_scales), {context, 0});
   } else {
-    backend.run(mx_plan(c), on);
+    backend.run(plan_of(c), {context, 0});
   }
 }
 

@@ -5,6 +5,7 @@
 #include <ostream>
 #include <random>
 
+#include "ops/error.h"
 #include "ops/tensors.h"
 
 namespace gatequant::test {
@@ -26,7 +27,10 @@ class Random {
   T pick(std::initializer_list<T> choices) {
     return choices.begin()[between(0, std::ssize(choices) - 1)];
   }
-  int32_t choice(int32_t count) { return static_cast<int32_t>(between(0, count - 1)); }
+  template <class Enum>
+  int32_t any() {
+    return numbers_of<Enum>()[between(0, std::ssize(kChoices<Enum>) - 1)];
+  }
 
  private:
   std::mt19937_64 engine_;
@@ -77,33 +81,42 @@ int64_t draw_size(int64_t most, Random& random) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Case& c) {
-  out << "call " << static_cast<int>(c.call) << ", seed " << c.seed << ", " << DtypeName{c.dtype} << ' '
-      << c.rows << 'x' << c.cols << ", data " << static_cast<int>(c.data) << ", activation "
-      << c.glu.activation << ", gate " << c.glu.gate << ", alpha " << c.glu.alpha << ", limit " << c.glu.limit
-      << ", up_bias " << c.glu.up_bias << ", row_weight " << c.row_weight << ", " << DtypeName{c.mx.fmt}
-      << ", axes " << c.mx.axes << ", rule " << c.mx.scale_rule << ", rounding " << c.mx.rounding
-      << ", layout " << c.mx.layout << ", glu_quant " << DtypeName{c.glu_quant.fmt} << '/'
-      << c.glu_quant.block << ", extra pitch " << c.extra_pitch << ", workers " << c.max_workers
-      << ", group ends";
+  out << word_for(c.call) << ", seed " << c.seed << ", " << DtypeName{c.dtype} << ' ' << c.rows << 'x'
+      << c.cols << ", data " << static_cast<int>(c.data) << ", activation " << c.glu.activation << ", gate "
+      << c.glu.gate << ", alpha " << c.glu.alpha << ", limit " << c.glu.limit << ", up_bias " << c.glu.up_bias
+      << ", row_weight " << c.row_weight << ", " << DtypeName{c.mx.fmt} << ", axes " << c.mx.axes << ", rule "
+      << c.mx.scale_rule << ", rounding " << c.mx.rounding << ", layout " << c.mx.layout << ", glu_quant "
+      << DtypeName{c.glu_quant.fmt} << '/' << c.glu_quant.block << ", pair " << c.as_pair << ", extra pitch "
+      << c.extra_pitch << ", workers " << c.max_workers << ", group ends";
   for (const int64_t end : c.group_ends) out << ' ' << end;
   return out;
 }
 
-Case sized(Call call, int64_t rows, int64_t cols) {
+bool goes_together(const gq_mx_options& mx) {
+  try {
+    presets::mx_quant(nullptr, &mx);
+    return true;
+  } catch (const CallError&) {
+    return false;
+  }
+}
+
+Case sized(CallKind call, int64_t rows, int64_t cols) {
   Case c{.call = call, .rows = rows, .cols = cols};
-  if (call == Call::kDequantize) c.mx.axes = GQ_AXES_COL;
+  if (call == CallKind::kDequantize) c.mx.axes = GQ_AXES_COL;
   return c;
 }
 
-Case random_case(Call call, uint64_t seed, int64_t max_rows, int64_t max_cols) {
+Case random_case(CallKind call, uint64_t seed, int64_t max_rows, int64_t max_cols) {
   Random random(seed * 8 + static_cast<uint64_t>(call));
-  Case c{.call = call, .dtype = random.pick({GQ_BFLOAT16, GQ_FLOAT16, GQ_FLOAT32}), .seed = seed};
+  Case c{.call = call, .dtype = random.any<Dtype>(), .seed = seed};
   c.rows = draw_size(max_rows, random);
   c.cols = draw_size(max_cols, random);
-  c.data = static_cast<Data>(random.choice(7));
+  c.data = static_cast<Data>(random.between(0, static_cast<int>(Data::kEveryValue) - 1));
 
-  c.glu.activation = random.choice(3);
-  c.glu.gate = random.choice(3);
+  c.glu.activation = random.any<Activation>();
+  c.glu.gate = random.any<GateSide>();
+  c.as_pair = c.glu.gate == GQ_GATE_LEFT && random.one_in(2);
   if (c.glu.activation == GQ_SILU) c.glu.alpha = random.pick({1.0F, 1.0F, 1.702F});
   if (random.one_in(2)) {
     c.glu.limit = random.pick({INFINITY, 7.0F, 1.0F, 0.0F});
@@ -111,19 +124,23 @@ Case random_case(Call call, uint64_t seed, int64_t max_rows, int64_t max_cols) {
     c.row_weight = random.one_in(2);
   }
 
-  c.mx.fmt = random.pick({GQ_E4M3, GQ_E5M2, GQ_E2M1, GQ_E1M2});
-  c.mx.axes = call == Call::kDequantize ? 1 + random.choice(2) : random.pick({0, 0, 1, 2});
-  c.mx.scale_rule = random.choice(4);
-  c.mx.layout = random.choice(3);
-  if (values_per_byte(static_cast<Format>(c.mx.fmt)) == 2) {
-    c.mx.rounding = random.choice(3);
-    if (call != Call::kGluBackwardMx) c.cols = round_up(c.cols, 2);
-  }
+  c.mx.fmt = random.any<Format>();
+  do {
+    c.mx.axes = random.one_in(4) ? GQ_AXES_BOTH : random.any<Axes>();
+    c.mx.scale_rule = random.any<ScaleRule>();
+    c.mx.layout = random.any<Layout>();
+    c.mx.rounding = random.any<Rounding>();
+  } while (!goes_together(c.mx) || (call == CallKind::kDequantize && c.mx.axes == GQ_AXES_BOTH));
+  if (call != CallKind::kGluBackwardMx)
+    c.cols = round_up(c.cols, values_per_byte(scheme_of(static_cast<Format>(c.mx.fmt)).element));
   if (random.one_in(2)) c.group_ends = draw_group_ends(c.rows, random);
   c.ends_dtype = random.pick({GQ_INT64, GQ_INT32});
 
-  c.gate_gelu = {random.one_in(2), random.pick({128.0F, 1.3F, 0.0F}), random.pick({GQ_GELU_TANH, GQ_GELU})};
-  c.glu_quant = {random.pick({GQ_INT8, GQ_E4M3}), random.pick({0, kWideBlock}), nullptr};
+  c.gate_gelu.constrain = random.pick({0, 1});
+  c.gate_gelu.clamp_value = random.pick({128.0F, 1.3F, 0.0F});
+  c.gate_gelu.activation = random.pick({GQ_GELU_TANH, GQ_GELU});
+  c.glu_quant.fmt = static_cast<gq_dtype>(kRowElements.at(random.between(0, std::ssize(kRowElements) - 1)));
+  c.glu_quant.block = random.pick({kWholeRow, kFloatBlock});
   c.smooth = random.one_in(2);
 
   c.extra_pitch = random.pick({0, 0, 1, 3, 64});
@@ -135,7 +152,7 @@ Case random_case(Call call, uint64_t seed, int64_t max_rows, int64_t max_cols) {
 void fill_values(const Case& c, const gq_tensor& matrix, bool gated, uint64_t seed) {
   Random random(seed);
   const auto dtype = static_cast<Dtype>(matrix.dtype);
-  const int32_t gate = c.call == Call::kGateGelu ? GQ_GATE_LEFT : c.glu.gate;
+  const int32_t gate = c.call == CallKind::kGateGelu ? GQ_GATE_LEFT : c.glu.gate;
   const bool open_gates = c.data == Data::kTies || c.data == Data::kTiny || c.data == Data::kHuge;
   const float open_gate = c.data == Data::kTies ? 32 : 1.25F;
   const int64_t width = matrix.shape[1];

@@ -6,16 +6,26 @@
 #include <span>
 #include <vector>
 
-#include "gatequant/gatequant.h"
+#include "numerics/choices.h"
 #include "tester/guarded_buffer.h"
 
 namespace gatequant::test {
 
-enum class Call : uint8_t { kMx, kGluMx, kGluBackwardMx, kGateGelu, kGluQuant, kDequantize };
+#define GQ_TEST_CALLS(X)                                                                     \
+  X(Mx, 0, kMx, "Mx")                                                                        \
+  X(GluMx, 1, kGluMx, "GluMx")                                                               \
+  X(GluBackwardMx, 2, kGluBackwardMx, "GluBackwardMx") X(GateGelu, 3, kGateGelu, "GateGelu") \
+      X(GluQuant, 4, kGluQuant, "GluQuant") X(Dequantize, 5, kDequantize, "Dequantize")      \
+          X(Quant, 6, kQuant, "Quant")
+GQ_DEFINE_CHOICES(CallKind, GQ_TEST_CALLS)
 
-inline constexpr std::array kLayouts = {GQ_LAYOUT_PLAIN, GQ_LAYOUT_PAIRED, GQ_LAYOUT_GEMM};
-inline constexpr std::array kCalls = {Call::kMx,       Call::kGluMx,    Call::kGluBackwardMx,
-                                      Call::kGateGelu, Call::kGluQuant, Call::kDequantize};
+// Every choice of an enum, as the C interface takes it.
+template <class Enum>
+constexpr auto numbers_of() {
+  std::array<int32_t, kChoices<Enum>.size()> numbers{};
+  for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = static_cast<int32_t>(kChoices<Enum>[i].value);
+  return numbers;
+}
 
 enum class Data : uint8_t {
   kNormal,
@@ -25,11 +35,17 @@ enum class Data : uint8_t {
   kHuge,        // around the largest
   kSpecial,     // normal, with a few NaNs, infinities, zeros and subnormals
   kBits,        // any finite bit pattern
-  kEveryValue,  // the 65,536 patterns of the top 16 bits, in order
+  kEveryValue,  // last, and not drawn at random: the 65,536 patterns of the top 16 bits, in order
 };
 
+inline gq_mx_options short_groups_allowed() {
+  gq_mx_options mx = gq_mx_defaults();
+  mx.allow_unused_rows = true;
+  return mx;
+}
+
 struct Case {
-  Call call = Call::kGluMx;
+  CallKind call = CallKind::kGluMx;
   gq_dtype dtype = GQ_BFLOAT16;
   int64_t rows = 64;
   int64_t cols = 128;  // N: half of a gated x's width
@@ -38,13 +54,14 @@ struct Case {
 
   // The tester fills in the tensors that these point to.
   gq_glu_options glu = gq_glu_defaults();
-  gq_mx_options mx = gq_mx_defaults();
+  gq_mx_options mx = short_groups_allowed();
   gq_gate_gelu_options gate_gelu = gq_gate_gelu_defaults();
   gq_glu_quant_options glu_quant = gq_glu_quant_defaults();
   std::vector<int64_t> group_ends{};  // NOLINT(readability-redundant-member-init): lets designators skip it
   gq_dtype ends_dtype = GQ_INT64;
   bool row_weight = false;
   bool smooth = false;
+  bool as_pair = false;  // gate and up in tensors of their own; needs a left gate
 
   int64_t extra_pitch = 0;  // elements between the lines of every matrix
   Guard guard = Guard::kAfter;
@@ -54,10 +71,13 @@ struct Case {
 std::ostream& operator<<(std::ostream& out, const Case& c);
 
 // A valid case with the default options.
-Case sized(Call call, int64_t rows, int64_t cols);
+Case sized(CallKind call, int64_t rows, int64_t cols);
+
+// Whether the library takes these options together.
+bool goes_together(const gq_mx_options& mx);
 
 // Draws the shape, data, groups and every option that `call` takes.
-Case random_case(Call call, uint64_t seed, int64_t max_rows, int64_t max_cols);
+Case random_case(CallKind call, uint64_t seed, int64_t max_rows, int64_t max_cols);
 
 // Fills a matrix in CPU memory. Gates get values that let the up half's pattern through.
 void fill_values(const Case& c, const gq_tensor& matrix, bool gated, uint64_t seed);

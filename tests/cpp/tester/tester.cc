@@ -4,8 +4,7 @@
 #include <functional>
 #include <list>
 
-#include "ops/mx_call.h"
-#include "ops/row_calls.h"
+#include "ops/call.h"
 #include "reference/backend.h"
 
 namespace gatequant::test {
@@ -30,12 +29,7 @@ struct Placed {
 class Run {
  public:
   Run(const Case& c, const Target& target) : case_(c), target_(target) {
-    switch (c.call) {
-      case Call::kGateGelu: gate_gelu(); break;
-      case Call::kGluQuant: glu_quant(); break;
-      case Call::kDequantize: dequantize(); break;
-      default: mx();
-    }
+    c.call == CallKind::kDequantize ? dequantize() : quantize();
   }
 
   const std::list<Placed>& tensors() const { return tensors_; }
@@ -73,8 +67,27 @@ class Run {
     });
   }
 
+  // Half of a gated x, which is made whole so that a pair has the same values.
+  const gq_tensor* half(const char* name, int64_t index) {
+    return place(name, spaced(gq_matrix(nullptr, case_.dtype, case_.rows, case_.cols)),
+                 [&](const Placed& placed) {
+                   const int64_t size = element_bytes(case_.dtype);
+                   std::vector<uint8_t> whole(case_.rows * 2 * case_.cols * size);
+                   fill_values(case_, gq_matrix(whole.data(), case_.dtype, case_.rows, 2 * case_.cols), true,
+                               case_.seed);
+                   for (int64_t row = 0; row < case_.rows && case_.cols > 0; ++row) {
+                     std::copy_n(&whole[(2 * row + index) * case_.cols * size], case_.cols * size,
+                                 &placed.buffer.bytes()[row * placed.tensor.strides[0] * size]);
+                   }
+                 });
+  }
+
+  const gq_tensor* gated_x() { return case_.as_pair ? half("gate", 0) : values("x", true); }
+  const gq_tensor* up() { return case_.as_pair ? half("up", 1) : nullptr; }
+
   gq_glu_options glu_options() {
     gq_glu_options glu = case_.glu;
+    glu.up = up();
     if (case_.row_weight) glu.row_weight = factors("row_weight", case_.rows);
     return glu;
   }
@@ -91,62 +104,55 @@ class Run {
     return mx;
   }
 
-  MxCall mx_call() {
-    const gq_tensor* x = values("x", case_.call != Call::kMx);
+  Request request() {
+    const bool plain = case_.call == CallKind::kMx || case_.call == CallKind::kQuant;
+    const gq_tensor* x = plain ? values("v", false) : gated_x();
+    if (case_.call == CallKind::kGateGelu) {
+      gq_gate_gelu_options options = case_.gate_gelu;
+      options.up = up();
+      return presets::gate_gelu_quant(x, factors("scale", case_.cols), &options);
+    }
+    const gq_glu_options glu = plain ? case_.glu : glu_options();
+    if (case_.call == CallKind::kGluQuant || case_.call == CallKind::kQuant) {
+      gq_glu_quant_options options = case_.glu_quant;
+      if (case_.smooth) options.smooth = factors("smooth", case_.cols);
+      return plain ? presets::quant(x, &options) : presets::glu_quant(x, &glu, &options);
+    }
     const gq_mx_options mx = mx_options();
-    if (case_.call == Call::kMx) return MxCall::identity(x, mx);
-    const gq_glu_options glu = glu_options();
-    if (case_.call == Call::kGluMx) return MxCall::glu(x, glu, mx);
-    return MxCall::glu_backward(values("grad", false), x, glu, mx);
+    if (plain) return presets::mx_quant(x, &mx);
+    if (case_.call == CallKind::kGluMx) return presets::glu_mx_quant(x, &glu, &mx);
+    return presets::glu_backward_mx_quant(values("grad", false), x, &glu, &mx);
   }
 
-  void mx() {
-    MxCall call = mx_call();
-    gq_mx_outputs out;
-    call.describe(&out);
-    out = {*place("row_data", spaced(out.row_data)),
-           *place("row_scales", out.row_scales),
-           *place("col_data", spaced(out.col_data, case_.mx.layout == GQ_LAYOUT_GEMM)),
-           *place("col_scales", out.col_scales),
-           *place("padded_ends", out.padded_ends),
-           *place("row_weight_grad", out.row_weight_grad)};
-    execute(call.plan(&out));
+  const gq_tensor* place_output(const Request& request, const Call& call, Role role,
+                                const Fill& fill = nullptr) {
+    const gq_tensor view = call.describe(role);
+    const bool column_major = role == Role::kColData && side_layout(request, Axis::kCol).column_major;
+    return place(word_for(role),
+                 role == Role::kRowData || role == Role::kColData ? spaced(view, column_major) : view, fill);
   }
 
-  void gate_gelu() {
-    const gq_tensor* x = values("x", true);
-    GateGeluCall call(x, factors("scale", case_.cols), case_.gate_gelu);
-    gq_tensor out;
-    call.describe(&out);
-    execute(call.plan(place("out", spaced(out))));
-  }
-
-  void glu_quant() {
-    const gq_tensor* x = values("x", true);
-    gq_glu_quant_options options = case_.glu_quant;
-    if (case_.smooth) options.smooth = factors("smooth", case_.cols);
-    GluQuantCall call(x, glu_options(), options);
-    gq_tensor data;
-    gq_tensor scales;
-    call.describe(&data, &scales);
-    const gq_tensor* placed_data = place("data", spaced(data));
-    execute(call.plan(placed_data, place("scales", scales)));
+  void quantize() {
+    const Request asked = request();
+    Call call(asked);
+    ByRole<const gq_tensor*> outputs;
+    for (const auto& choice : kChoices<Role>) outputs[choice.value] = place_output(asked, call, choice.value);
+    execute(call.plan(outputs));
   }
 
   // Of random bytes: every code under every scale.
   void dequantize() {
     const gq_tensor* out = place("out", spaced(gq_matrix(nullptr, case_.dtype, case_.rows, case_.cols)));
     const gq_mx_options mx = mx_options();
-    gq_mx_outputs sides;
-    MxCall::identity(out, mx).describe(&sides);
+    const Request asked = presets::mx_dequantize(out, &mx);
+    const Call call(asked);
     const bool by_row = mx.axes == GQ_AXES_ROW;
     const Fill noise = [&](const Placed& placed) {
       fill_bytes(placed.buffer.bytes(), case_.seed + tensors_.size());
     };
-    const gq_tensor* data = place(
-        "data", by_row ? spaced(sides.row_data) : spaced(sides.col_data, mx.layout == GQ_LAYOUT_GEMM), noise);
-    execute(
-        plan_dequantize(data, place("scales", by_row ? sides.row_scales : sides.col_scales, noise), mx, out));
+    const gq_tensor* data = place_output(asked, call, by_row ? Role::kRowData : Role::kColData, noise);
+    const gq_tensor* scales = place_output(asked, call, by_row ? Role::kRowScales : Role::kColScales, noise);
+    execute(Call::plan_dequantize(asked, data, scales));
   }
 
   template <class Plan>
@@ -167,6 +173,8 @@ class Run {
 }  // namespace
 
 testing::AssertionResult matches_reference(const Case& c) {
+  if (targets().empty())
+    return testing::AssertionFailure() << "there is no back end to hold against the reference";
   const Target definition{"reference", &reference::backend()};
   const Run expected(c, definition);
   for (const Target& target : targets()) {

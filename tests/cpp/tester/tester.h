@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/backend.h"
+#include "plan/backend.h"
 #include "tester/case.h"
 
 namespace gatequant::test {

@@ -10,7 +10,7 @@
 
 #include "cuda/device_limits.h"
 #include "emulator.h"
-#include "ops/backend.h"
+#include "plan/backend.h"
 
 #define GQ_DEVICE inline
 #define GQ_COLD inline

@@ -1,11 +1,9 @@
-#include "api/backends.h"
+#include "ops/backends.h"
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <string_view>
-
-#include "ops/error.h"
 
 #ifdef GATEQUANT_WITH_CUDA
 #include <cuda_runtime_api.h>
@@ -23,7 +21,7 @@ const cpu::Isa& choose_isa() {
   const char* setting = std::getenv("GATEQUANT_ISA");
   const std::string_view cap = setting != nullptr && *setting != '\0' ? setting : kNarrowestFirst.back();
   const auto width = [](std::string_view name) { return std::ranges::find(kNarrowestFirst, name); };
-  require(width(cap) != kNarrowestFirst.end(), "GATEQUANT_ISA is \"", cap,
+  require(width(cap) != kNarrowestFirst.end(), "GATEQUANT_ISA", " is \"", cap,
           "\", but must be reference, avx2, avx512 or neon");
   return *std::ranges::find_if(cpu::supported_isas(),
                                [&](const cpu::Isa& isa) { return width(isa.name) <= width(cap); });
@@ -41,7 +39,7 @@ const Backend& backend_for(gq_device device) {
 #ifdef GATEQUANT_WITH_CUDA
   return cuda::backend();
 #else
-  fail(GQ_DEVICE_ERROR, "the tensors are on cuda:", device.index,
+  fail(GQ_DEVICE_ERROR, "", "the tensors are on cuda:", device.index,
        ", but this build of gatequant has no CUDA: build it where nvcc is installed");
 #endif
 }

@@ -1,7 +1,7 @@
 // What a back end provides.
 #pragma once
 
-#include "ops/plans.h"
+#include "plan/plan.h"
 
 namespace gatequant {
 
@@ -17,9 +17,7 @@ using Failure = const char*;
 // and only before its first write.
 class Backend {
  public:
-  virtual Failure run(const MxPlan& plan, const Execution& execution) const = 0;
-  virtual Failure run(const GateGeluPlan& plan, const Execution& execution) const = 0;
-  virtual Failure run(const GluQuantPlan& plan, const Execution& execution) const = 0;
+  virtual Failure run(const Plan& plan, const Execution& execution) const = 0;
   virtual Failure run(const DequantizePlan& plan, const Execution& execution) const = 0;
 
  protected:

@@ -1,0 +1,92 @@
+// Feeds a quantizer with a tile's values, a strip of a few rows at a time.
+#pragma once
+
+#include "cpu/source_rows.h"
+#include "cpu/tiles.h"
+#include "numerics/row_sum.h"
+
+namespace gatequant::cpu {
+
+template <class Quantizer>
+class StripWorker {
+ public:
+  struct Scratch {
+    SourceRows::Scratch source;
+    typename Quantizer::Scratch left;
+    typename Quantizer::Scratch right;  // see left_cols()
+    alignas(kCacheLine) float weight_sums[kTileRows][kSumLanes];
+  };
+
+  static Tiling tiling(const Plan& plan, const Workers& workers) {
+    // A row weight's gradient is summed in a fixed order, so one worker takes all of a row.
+    const bool sums_rows = plan.row_weight_grad != nullptr;
+    const bool joins_groups =
+        plan.col.wanted && plan.col.column_major && plan.groups.count > 1;  // see ColumnWriter
+    return {tile_height(plan, plan.col, workers), left_cols(plan),
+            left_cols(plan) < plan.cols ? kMaxRun / 2 : kMaxRun,
+            sums_rows      ? Walk::kWholeRows
+            : joins_groups ? Walk::kDown
+                           : Walk::kAcross};
+  }
+
+  StripWorker(const Kernels& kernels, const Plan& plan, bool stream, Scratch& scratch)
+      : plan_(plan),
+        scratch_(scratch),
+        source_(kernels, plan, true, scratch.source),
+        left_(kernels, plan, stream, scratch.left),
+        right_(kernels, plan, stream, scratch.right) {}
+
+  void run(const Tiles& tiles, int64_t index) {
+    const Tile tile = tiles[index];
+    const Tile next =
+        tiles[std::min(index + 1, tiles.count() - 1)];  // what this worker will most likely do next
+    Tile right = tile;
+    right.col += left_cols(plan_);
+    right.cols = std::clamp<int64_t>(plan_.cols - right.col, 0, tile.cols);
+    left_.begin_tile(tile);
+    if (right.cols > 0) right_.begin_tile(right);
+
+    const bool sums_rows = plan_.row_weight_grad != nullptr;
+    for (int64_t row = 0; sums_rows && tile.col == 0 && row < tile.rows; ++row)
+      std::ranges::fill(scratch_.weight_sums[row], 0.0F);
+    const int64_t height = left_.strip_rows();
+    for (int64_t row = 0; row < tile.rows; row += height) {
+      const Position later = row + height < tile.rows ? Position{tile.row + row + height, tile.col}
+                                                      : Position{next.row, next.col};
+      run_strip(tile, right.cols, {row, std::min(height, tile.rows - row)}, later);
+    }
+    for (int64_t row = 0; sums_rows && tile.col + tile.cols == left_cols(plan_) && row < tile.rows; ++row) {
+      plan_.row_weight_grad[tile.row + row] = fold_partial_sums(scratch_.weight_sums[row]);
+    }
+  }
+
+  void finish() {
+    left_.finish();
+    right_.finish();
+  }
+
+ private:
+  void run_strip(const Tile& tile, int64_t right_cols, Strip strip, Position later) {
+    left_.open(strip, source_.deferred(later, tile.cols));
+    if (right_cols > 0) right_.open(strip, {});
+    for (int64_t row = strip.row; row < strip.row + strip.rows; ++row) {
+      source_.make({.first = {tile.row + row, tile.col},
+                    .count = tile.cols,
+                    .to = left_.buffer(strip, row),
+                    .later = {std::min(later.row + row - strip.row, plan_.rows - 1), later.col},
+                    .right_count = right_cols,
+                    .right_to = right_cols > 0 ? right_.buffer(strip, row) : RowBuffer{},
+                    .weight_sums = plan_.row_weight_grad != nullptr ? scratch_.weight_sums[row] : nullptr});
+    }
+    left_.close(strip);
+    if (right_cols > 0) right_.close(strip);
+  }
+
+  const Plan& plan_;
+  Scratch& scratch_;
+  SourceRows source_;
+  Quantizer left_;
+  Quantizer right_;
+};
+
+}  // namespace gatequant::cpu
