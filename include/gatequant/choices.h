@@ -31,7 +31,8 @@
 #define GQ_ACTIVATIONS(X)                    \
   X(GQ_SILU, 0, kSilu, "silu")               \
   X(GQ_GELU_TANH, 1, kGeluTanh, "gelu_tanh") \
-  X(GQ_GELU, 2, kGelu, "gelu")
+  X(GQ_GELU, 2, kGelu, "gelu")               \
+  X(GQ_RELU2, 3, kRelu2, "relu2")
 
 #define GQ_GATES(X)                    \
   X(GQ_GATE_LEFT, 0, kLeft, "left")    \

@@ -95,6 +95,15 @@ struct Curve<Activation::kGelu> {
   GQ_RECIPE Tangent tangent() const { return {gate * cdf, fused(gate * bell, splat(0.39894228F), cdf)}; }
 };
 
+template <>
+struct Curve<Activation::kRelu2> {
+  Float relu;
+
+  static GQ_RECIPE Curve at(const Glu& /*glu*/, Float gate) { return {most(splat(0), gate)}; }
+  GQ_RECIPE Float value() const { return relu * relu; }
+  GQ_RECIPE Tangent tangent() const { return {relu * relu, relu + relu}; }
+};
+
 // Both keep a NaN.
 GQ_RECIPE Float cap(Float value, float limit) { return least(splat(limit), value); }
 GQ_RECIPE Float clamp(Float value, float limit) { return most(splat(-limit), cap(value, limit)); }

@@ -132,5 +132,19 @@ TEST_P(Recipe, NonFiniteGates) {
   EXPECT_TRUE(std::isnan(activate(NAN)));
 }
 
+TEST(Relu2, IsRoundedOnce) {
+  using Relu2 = scalar::Curve<Activation::kRelu2>;
+  const Glu glu = make_glu(Activation::kRelu2);
+  for (uint64_t bits = 0; bits <= UINT32_MAX; bits += 2039) {
+    const auto gate = bit_cast<float>(static_cast<uint32_t>(bits));
+    if (std::isnan(gate)) continue;
+    const double relu = std::max<double>(gate, 0);
+    ASSERT_EQ(Relu2::at(glu, gate).value(), static_cast<float>(relu * relu)) << gate;
+    ASSERT_EQ(Relu2::at(glu, gate).tangent().slope, static_cast<float>(2 * relu)) << gate;
+  }
+  EXPECT_EQ(Relu2::at(glu, -INFINITY).value(), 0);
+  EXPECT_TRUE(std::isnan(Relu2::at(glu, NAN).value()));
+}
+
 }  // namespace
 }  // namespace gatequant
