@@ -1,7 +1,7 @@
 // What an operator needs from the array library that calls it: NumPy or torch.
 #pragma once
 
-#include <array>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,8 +11,8 @@
 
 namespace gatequant::bindings {
 
-// Packed FP4, where the host has no dtype for it. Hosts give their other foreign dtypes codes below this.
-inline constexpr gq_dtype kUint8 = -1;
+inline constexpr gq_dtype kUint8 = -1;  // packed FP4, where the host has no dtype for it
+inline constexpr gq_dtype kForeign = -2;
 
 // A host's array, borrowed for one call.
 struct Array {
@@ -31,32 +31,17 @@ struct Array {
 // An argument. monostate is None.
 using Value = std::variant<std::monostate, Array, bool, int64_t, double, std::string_view>;
 
-inline constexpr size_t kMaxArguments = 16;
-inline constexpr size_t kMaxOutputs = 6;
-
-template <class T, size_t kCapacity>
-class BoundedList {
- public:
-  T& add(T item) {
-    T& slot = items_.at(size_) = std::move(item);
-    ++size_;
-    return slot;
-  }
-  std::span<T> all() { return {items_.data(), size_}; }
-
- private:
-  std::array<T, kCapacity> items_;
-  size_t size_ = 0;
-};
+// The memory that a caller gives for the results, if any.
+using Out = std::optional<std::span<const Array>>;
 
 class Host {
  public:
-  // A dense, aligned copy that lasts until the call ends.
-  virtual Array copy(const Array& array, bool column_major) = 0;
-  // Adds a result, aligned to 64 bytes, and returns its memory.
-  virtual void* allocate(const gq_tensor& described) = 0;
-  // Called once, when nothing more is needed from the host and the work begins.
+  // Memory aligned to 64 bytes: the next result, or else memory that lasts until the call ends.
+  virtual void* allocate(const gq_tensor& described, bool is_result) = 0;
+  // Called once, when all memory is allocated and the work begins.
   virtual gq_context begin_work(gq_device device) = 0;
+  // Fills `dense` from an array of any strides, in row-major order. This one is for the CPU.
+  virtual void copy(const Array& array, void* dense, const gq_context& context);
   virtual std::string dtype_name(const Array& array) = 0;
 
  protected:

@@ -1,187 +1,154 @@
-// Each function reads its arguments in the order of its parameters in the table at the end.
 #include "common/operators.h"
 
-#include <cmath>
+#include <algorithm>
 
-#include "ops/tensors.h"
+#include "ops/error.h"
 
 namespace gatequant::bindings {
 namespace {
 
 using enum Kind;
-using Parameters = std::vector<Parameter>;
+using Fields = std::vector<Field>;
 
-Parameters operator+(Parameters first, const Parameters& second) {
+#define GQ_AT(member) [](Options& options) -> Field::Place { return &options.member; }
+
+template <class Values>
+std::vector<Word> words_for(const Values& values) {
+  std::vector<Word> words;
+  for (const auto value : values) words.push_back({word_for(value), static_cast<int32_t>(value)});
+  return words;
+}
+
+template <class Enum>
+std::vector<Word> words_for() {
+  std::vector<Word> words;
+  for (const Choice<Enum>& choice : kChoices<Enum>)
+    words.push_back({choice.word, static_cast<int32_t>(choice.value)});
+  return words;
+}
+
+Field appended(Field field) {
+  field.appended = true;
+  return field;
+}
+
+Fields operator+(Fields first, const Fields& second) {
   first.insert(first.end(), second.begin(), second.end());
+  std::ranges::stable_sort(first, {}, &Field::appended);
   return first;
 }
 
-Parameters glu_parameters() {
-  return {{kText, "activation", "'silu'"}, {kText, "gate", "'left'"}, {kReal, "alpha", "1.0"},
-          {kReal, "limit", "None"},        {kReal, "up_bias", "0.0"}, {kArray, "row_weight", "None"}};
+std::array<Operator, kOperatorCount> make_operators() {
+  const Fields v{{kFoldedRows, "v", "", GQ_AT(x)}};
+  const Fields x{{kFoldedRows, "x", "", GQ_AT(x)}};
+  const Fields grad{{kFoldedRows, "grad", "", GQ_AT(grad)}};
+  const Field group_ends{kDense, "group_ends", "None", GQ_AT(mx.group_ends)};
+  const Field fmt{kText, "fmt", "'e4m3'", GQ_AT(mx.fmt), words_for<Format>()};
+  const Field layout{kText, "layout", "'plain'", GQ_AT(mx.layout), words_for<Layout>()};
+  const Field unused_rows = appended({kFlag, "allow_unused_rows", "False", GQ_AT(mx.allow_unused_rows)});
+
+  const Fields gate_gelu{
+      {kDense, "scale", "", GQ_AT(scale)},
+      {kFlag, "constrain", "None", GQ_AT(gate_gelu.constrain)},
+      {kReal, "clamp_value", "128.0", GQ_AT(gate_gelu.clamp_value)},
+      {kText,
+       "approximate",
+       "'tanh'",
+       GQ_AT(gate_gelu.activation),
+       {{"tanh", GQ_GELU_TANH}, {"none", GQ_GELU}}},
+      appended({kFoldedRows, "up", "None", GQ_AT(gate_gelu.up)}),
+  };
+  const Fields dual_axis{
+      {kRows, "x", "", GQ_AT(x)},
+      {kDense, "group_index", "None", GQ_AT(mx.group_ends)},
+      {kFlag, "activate_left", "True", GQ_AT(dual_axis.activate_left)},
+      {kText, "round_mode", "'rint'", GQ_AT(dual_axis.round_mode), words_for<Rounding>()},
+      {kInteger, "scale_alg", "0", GQ_AT(dual_axis.scale_alg)},
+      {kInteger, "dst_type", "35", GQ_AT(dual_axis.dst_type)},
+      {kReal, "max_dtype_value", "0.0", GQ_AT(dual_axis.max_dtype_value)},
+      appended({kRows, "up", "None", GQ_AT(dual_axis.up)}),
+  };
+  const Fields glu{
+      {kText, "activation", "'silu'", GQ_AT(glu.activation), words_for<Activation>()},
+      {kText, "gate", "'left'", GQ_AT(glu.gate), words_for<GateSide>()},
+      {kReal, "alpha", "1.0", GQ_AT(glu.alpha)},
+      {kReal, "limit", "None", GQ_AT(glu.limit)},
+      {kReal, "up_bias", "0.0", GQ_AT(glu.up_bias)},
+      {kFlat, "row_weight", "None", GQ_AT(glu.row_weight)},
+      appended({kFoldedRows, "up", "None", GQ_AT(glu.up)}),
+  };
+  const Fields mx{
+      fmt,
+      {kText, "axes", "'both'", GQ_AT(mx.axes), words_for<Axes>()},
+      {kText, "scale_rule", "'rceil'", GQ_AT(mx.scale_rule), words_for<ScaleRule>()},
+      {kText, "rounding", "'rint'", GQ_AT(mx.rounding), words_for<Rounding>()},
+      layout,
+      group_ends,
+      unused_rows,
+  };
+  const Fields row{
+      {kText, "fmt", "'int8'", GQ_AT(row.fmt), words_for(kRowElements)},
+      {kInteger, "block", "None", GQ_AT(row.block)},
+      {kDense, "smooth", "None", GQ_AT(row.smooth)},
+  };
+  const Fields side{
+      {kRows, "data", "", GQ_AT(data)},
+      {kDense, "scales", "", GQ_AT(scales)},
+      {kSize, "rows", "", GQ_AT(values.shape[0])},
+      {kSize, "cols", "", GQ_AT(values.shape[1])},
+      fmt,
+      {kText, "axis", "'row'", GQ_AT(mx.axes), words_for(std::array{Axes::kRow, Axes::kCol})},
+      layout,
+      group_ends,
+      {kText, "dtype", "'float32'", GQ_AT(values.dtype), words_for<Dtype>()},
+      unused_rows,
+  };
+
+  using namespace presets;
+  using O = const Options&;
+  return {{
+      {"gate_gelu_quant", x + gate_gelu, "Tensor",
+       [](O o) { return gate_gelu_quant(o.x, o.scale, &o.gate_gelu); }},
+      {"swiglu_mx_quant_with_dual_axis", dual_axis,
+       "(Tensor y1, Tensor mx_scale1, Tensor y2, Tensor mx_scale2)",
+       [](O o) { return swiglu_mx_quant_with_dual_axis(o.x, o.mx.group_ends, &o.dual_axis); }},
+      {"mx_quant", v + mx, "Tensor[]", [](O o) { return mx_quant(o.x, &o.mx); }},
+      {"glu_mx_quant", x + glu + mx, "Tensor[]", [](O o) { return glu_mx_quant(o.x, &o.glu, &o.mx); }},
+      {"glu_backward_mx_quant", grad + x + glu + mx, "Tensor[]",
+       [](O o) { return glu_backward_mx_quant(o.grad, o.x, &o.glu, &o.mx); }},
+      {"glu_quant", x + glu + row, "(Tensor data, Tensor scales)",
+       [](O o) { return glu_quant(o.x, &o.glu, &o.row); }},
+      {"quant", v + row, "(Tensor data, Tensor scales)", [](O o) { return quant(o.x, &o.row); }},
+      {"mx_dequantize", side, "Tensor", [](O o) { return mx_dequantize(&o.values, &o.mx); }},
+  }};
 }
 
-gq_glu_options next_glu(Call& call) {
-  return {.activation = call.next_word(kActivations),
-          .gate = call.next_word(kGates),
-          .alpha = static_cast<float>(call.next<double>()),
-          .limit = static_cast<float>(call.next_or<double>(INFINITY)),
-          .up_bias = static_cast<float>(call.next<double>()),
-          .row_weight = call.next_tensor(Form::kFlat)};
-}
-
-Parameters mx_parameters() {
-  return {{kText, "fmt", "'e4m3'"},      {kText, "axes", "'both'"},    {kText, "scale_rule", "'rceil'"},
-          {kText, "rounding", "'rint'"}, {kText, "layout", "'plain'"}, {kArray, "group_ends", "None"}};
-}
-
-gq_mx_options next_mx(Call& call) {
-  return {.fmt = call.next_word(kMxFormats),
-          .axes = call.next_word(kAxes),
-          .scale_rule = call.next_word(kScaleRules),
-          .rounding = call.next_word(kRoundings),
-          .layout = call.next_word(kLayouts),
-          .group_ends = call.next_tensor(Form::kDense)};
-}
-
-// Asks for the outputs' shapes, provides their memory, and runs.
-template <class Query, class Run, class... Inputs>
-void run_mx(Call& call, Query query, Run run, Inputs... inputs) {
-  gq_mx_outputs out;
-  call.check(query(inputs..., &out));
-  const gq_context* context = call.provide({&out.row_data, &out.row_scales, &out.col_data, &out.col_scales,
-                                            &out.padded_ends, &out.row_weight_grad});
-  call.check(run(inputs..., &out, context));
-}
-
-void gate_gelu_quant(Call& call) {
-  const gq_tensor* x = call.next_tensor(Form::kFoldedRows);
-  const gq_tensor* scale = call.next_tensor(Form::kDense);
-  const gq_gate_gelu_options options{.constrain = call.next<bool>(),
-                                     .clamp_value = static_cast<float>(call.next<double>()),
-                                     .activation = call.next_word(kApproximations)};
-  gq_tensor out;
-  call.check(gq_gate_gelu_quant_outputs(x, scale, &options, &out));
-  call.check(gq_gate_gelu_quant(x, scale, &options, &out, call.provide({&out})));
-}
-
-void swiglu_mx_quant_with_dual_axis(Call& call) {
-  const gq_tensor* x = call.next_tensor(Form::kRows);
-  const gq_tensor* group_index = call.next_tensor(Form::kDense);
-  const gq_dual_axis_options options{.activate_left = call.next<bool>(),
-                                     .round_mode = call.next_word(kRoundings),
-                                     .scale_alg = call.next<int64_t>(),
-                                     .dst_type = call.next<int64_t>(),
-                                     .max_dtype_value = call.next<double>()};
-  run_mx(call, gq_swiglu_mx_quant_with_dual_axis_outputs, gq_swiglu_mx_quant_with_dual_axis, x, group_index,
-         &options);
-}
-
-void mx_quant(Call& call) {
-  const gq_tensor* v = call.next_tensor(Form::kFoldedRows);
-  const gq_mx_options mx = next_mx(call);
-  run_mx(call, gq_mx_quant_outputs, gq_mx_quant, v, &mx);
-}
-
-void glu_mx_quant(Call& call) {
-  const gq_tensor* x = call.next_tensor(Form::kFoldedRows);
-  const gq_glu_options glu = next_glu(call);
-  const gq_mx_options mx = next_mx(call);
-  run_mx(call, gq_glu_mx_quant_outputs, gq_glu_mx_quant, x, &glu, &mx);
-}
-
-void glu_backward_mx_quant(Call& call) {
-  const gq_tensor* grad = call.next_tensor(Form::kFoldedRows);
-  const gq_tensor* x = call.next_tensor(Form::kFoldedRows);
-  const gq_glu_options glu = next_glu(call);
-  const gq_mx_options mx = next_mx(call);
-  run_mx(call, gq_glu_backward_mx_quant_outputs, gq_glu_backward_mx_quant, grad, x, &glu, &mx);
-}
-
-void glu_quant(Call& call) {
-  const gq_tensor* x = call.next_tensor(Form::kFoldedRows);
-  const gq_glu_options glu = next_glu(call);
-  const gq_glu_quant_options options{.fmt = call.next_word(kRowFormats),
-                                     .block = call.next_or<int64_t>(0),
-                                     .smooth = call.next_tensor(Form::kDense)};
-  gq_tensor data;
-  gq_tensor scales;
-  call.check(gq_glu_quant_outputs(x, &glu, &options, &data, &scales));
-  call.check(gq_glu_quant(x, &glu, &options, &data, &scales, call.provide({&data, &scales})));
-}
-
-void mx_dequantize(Call& call) {
-  const auto codes = call.next<Array>();
-  const gq_tensor* scales = call.next_tensor(Form::kDense, GQ_E8M0);
-  const std::array<int64_t, GQ_MAX_RANK> dims{call.next<int64_t>(), call.next<int64_t>()};
-  gq_mx_options mx = gq_mx_defaults();
-  mx.fmt = call.next_word(kMxFormats);
-  mx.axes = call.next_word(kSides);
-  mx.layout = call.next_word(kLayouts);
-  mx.group_ends = call.next_tensor(Form::kDense);
-  const gq_dtype dtype = call.next_word(kValueTypes, GQ_BAD_DTYPE);
-
-  const bool by_columns = mx.axes == GQ_AXES_COL && mx.layout == GQ_LAYOUT_GEMM;
-  const gq_tensor* data = call.input(codes, by_columns ? Form::kColumns : Form::kRows, mx.fmt);
-  const gq_tensor wanted = describe({dtype, 2, dims}, data->device);
-  require(gq_tensor_bytes(&wanted) >= 0, "shape is ", ShapeOf{&wanted}, ", but must be a matrix's");
-  gq_tensor out = wanted;
-  const gq_context* context = call.provide({&out});
-  // The C call takes the size and dtype from `out`, and padded data could pass for another size.
-  if (out.dtype > 0 && out.dtype != dtype) {
-    fail(GQ_BAD_DTYPE, "out has dtype ", DtypeName{out.dtype}, ", but dtype is ", DtypeName{dtype});
-  }
-  require(out.rank != 2 || (out.shape[0] == dims[0] && out.shape[1] == dims[1]), "out has shape ",
-          ShapeOf{&out}, ", but must have shape ", ShapeOf{&wanted});
-  call.check(gq_mx_dequantize(data, scales, &mx, &out, context));
+int32_t number_for(const Field& field, std::string_view text) {
+  const auto word = std::ranges::find(field.words, text, &Word::text);
+  if (word != field.words.end()) return word->number;
+  fail(field.name == std::string_view("dtype") ? GQ_BAD_DTYPE : GQ_BAD_VALUE, field.name, " is \"", text,
+       "\", but must be ", one_of(field.words, [](const Word& choice) { return choice.text; }));
 }
 
 }  // namespace
 
+void Field::set(Options& options, const Value& value, const gq_tensor* tensor) const {
+  const auto assign = [&]<class To, class From>(To* to, const From& from) {
+    if constexpr (std::is_pointer_v<To>) {
+      if (std::is_same_v<From, Array>) *to = tensor;
+    } else if constexpr (std::is_same_v<From, std::string_view>) {
+      *to = static_cast<To>(number_for(*this, from));
+    } else if constexpr (std::is_arithmetic_v<From>) {
+      *to = static_cast<To>(from);
+    }
+  };
+  std::visit(assign, place(options), value);
+}
+
+// Never destroyed, since a daemon thread may be in a call when the process exits.
 const std::array<Operator, kOperatorCount>& operators() {
-  static const std::array<Operator, kOperatorCount> table{{
-      {"gate_gelu_quant",
-       {{kArray, "x"},
-        {kArray, "scale"},
-        {kFlag, "constrain", "False"},
-        {kReal, "clamp_value", "128.0"},
-        {kText, "approximate", "'tanh'"}},
-       "Tensor",
-       gate_gelu_quant},
-      {"swiglu_mx_quant_with_dual_axis",
-       {{kArray, "x"},
-        {kArray, "group_index", "None"},
-        {kFlag, "activate_left", "True"},
-        {kText, "round_mode", "'rint'"},
-        {kInteger, "scale_alg", "0"},
-        {kInteger, "dst_type", "35"},
-        {kReal, "max_dtype_value", "0.0"}},
-       "(Tensor y1, Tensor mx_scale1, Tensor y2, Tensor mx_scale2)",
-       swiglu_mx_quant_with_dual_axis},
-      {"mx_quant", Parameters{{kArray, "v"}} + mx_parameters(), "Tensor[]", mx_quant},
-      {"glu_mx_quant", Parameters{{kArray, "x"}} + glu_parameters() + mx_parameters(), "Tensor[]",
-       glu_mx_quant},
-      {"glu_backward_mx_quant",
-       Parameters{{kArray, "grad"}, {kArray, "x"}} + glu_parameters() + mx_parameters(), "Tensor[]",
-       glu_backward_mx_quant},
-      {"glu_quant",
-       Parameters{{kArray, "x"}} + glu_parameters() +
-           Parameters{{kText, "fmt", "'int8'"}, {kInteger, "block", "None"}, {kArray, "smooth", "None"}},
-       "(Tensor data, Tensor scales)", glu_quant},
-      {"mx_dequantize",
-       {{kArray, "data"},
-        {kArray, "scales"},
-        {kSize, "rows"},
-        {kSize, "cols"},
-        {kText, "fmt", "'e4m3'"},
-        {kText, "axis", "'row'"},
-        {kText, "layout", "'plain'"},
-        {kArray, "group_ends", "None"},
-        {kText, "dtype", "'float32'"}},
-       "Tensor",
-       mx_dequantize},
-  }};
-  return table;
+  static const auto* table = new std::array(make_operators());
+  return *table;
 }
 
 }  // namespace gatequant::bindings

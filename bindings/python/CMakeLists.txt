@@ -3,14 +3,15 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  ../common/call.cc
+  ../common/copy.cc
   ../common/operators.cc
+  ../common/run.cc
   ../torch/abi.cc
   ../torch/library.cc
   ../torch/torch_host.cc
+  describe.cc
   module.cc
-  numpy_host.cc
-  symbolic_shapes.cc)
+  numpy_host.cc)
 target_include_directories(_native PRIVATE ..)
 target_compile_definitions(_native PRIVATE GATEQUANT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE gatequant_core Python::NumPy ${CMAKE_DL_LIBS})

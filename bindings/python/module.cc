@@ -1,22 +1,21 @@
 // gatequant._native. python/gatequant/_native.pyi describes it.
-#include <nanobind/nanobind.h>
+#include "python/module.h"
 
-#include "python/numpy_host.h"
-#include "python/symbolic_shapes.h"
-#include "torch/dtypes.h"
+#include <algorithm>
+#include <utility>
+
+#include "ops/backends.h"
 #include "torch/library.h"
 
 namespace gatequant::bindings {
 namespace {
 
-namespace nb = nanobind;
-
-PyObject* python_error_for(gq_status status) {
-  switch (status) {
-    case GQ_BAD_VALUE: return PyExc_ValueError;
-    case GQ_BAD_DTYPE: return PyExc_TypeError;
-    case GQ_OUT_OF_MEMORY: return PyExc_MemoryError;
-    default: return PyExc_RuntimeError;
+nb::object python_error(const CallError& error) {
+  switch (error.status) {
+    case GQ_BAD_VALUE: return nb::handle(PyExc_ValueError)(error.what());
+    case GQ_BAD_DTYPE: return nb::handle(PyExc_TypeError)(error.what());
+    case GQ_OUT_OF_MEMORY: return nb::handle(PyExc_MemoryError)(error.what());
+    default: return nb::handle(PyExc_RuntimeError)(error.what());
   }
 }
 
@@ -24,19 +23,24 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const CallError& error) {
-    PyErr_SetString(python_error_for(error.status()), error.what());
+    const nb::object raised = python_error(error);
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
   }
 }
 
-const char* cpu_isa() {
-  const char* name = gq_cpu_isa();
-  require(name != nullptr, gq_last_error());
-  return name;
+nb::object take_torch_failure() {
+  const std::optional<CallError> error = std::exchange(torch::failure, std::nullopt);
+  return error ? python_error(*error) : nb::none();
 }
 
-nb::object take_torch_failure() {
-  const std::optional<CallError> error = torch::take_failure();
-  return error ? nb::handle(python_error_for(error->status()))(error->what()) : nb::none();
+// torch has such a function, which takes a quarter of a small call's time.
+bool begin_torch_call(const nb::tuple& arguments, nb::handle tensor_type, nb::handle name) {
+  torch::failure.reset();
+  return std::any_of(arguments.begin(), arguments.end(), [&](nb::handle argument) {
+    const bool is_tensor =
+        PyObject_TypeCheck(argument.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr()));
+    return is_tensor && nb::getattr(argument, name).is(Py_True);
+  });
 }
 
 void define_module(nb::module_& module) {
@@ -44,29 +48,33 @@ void define_module(nb::module_& module) {
   nb::register_exception_translator(translate);
 
   module.attr("version") = GATEQUANT_VERSION;
-  module.def("cpu_isa", cpu_isa);
+  module.def("cpu_isa", [] { return chosen_isa().name; });
   module.def("built_with_cuda", gq_built_with_cuda);
   module.def("default_workers", gq_default_workers);
   module.def("register_torch_operators", torch::register_operators);
+  module.def("begin_torch_call", begin_torch_call);
   module.def("take_torch_failure", take_torch_failure);
-  define_shape_functions(module);
 
   const nb::dict numpy_operators;
+  const nb::dict describers;
+  const nb::dict words;
   for (const Operator& op : operators()) {
     const auto run = [&op](const nb::tuple& arguments, nb::handle out) {
       return run_on_numpy(op, arguments, out);
     };
     numpy_operators[op.name] = nb::cpp_function(run, nb::arg("arguments"), nb::arg("out").none());
+    describers[op.name] =
+        nb::cpp_function([&op](const nb::dict& arguments) { return describe_call(op, arguments); });
+    for (const Field& field : op.fields) {
+      const nb::dict numbers;
+      for (const auto& [text, number] : field.words) numbers[nb::str(text.data(), text.size())] = number;
+      words[nb::make_tuple(op.name, field.name)] = numbers;
+    }
   }
   module.attr("numpy_operators") = numpy_operators;
-
-  const nb::dict formats;
-  for (const auto& [word, code] : kMxFormats) formats[nb::str(word.data(), word.size())] = code;
-  module.attr("mx_formats") = formats;
-
-  const nb::dict torch_dtypes;
-  for (const auto& [code, name] : torch::kDtypes) torch_dtypes[nb::int_(code)] = name;
-  module.attr("torch_dtypes") = torch_dtypes;
+  module.attr("describers") = describers;
+  module.attr("words") = words;
+  module.attr("mx_formats") = words[nb::make_tuple("mx_quant", "fmt")];
 }
 
 }  // namespace

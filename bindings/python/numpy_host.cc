@@ -1,18 +1,20 @@
 // Through NumPy's C interface, since ml_dtypes' arrays support neither DLPack nor the buffer protocol.
-#include "python/numpy_host.h"
-
 #include <nanobind/stl/string_view.h>
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 
+#include <unistd.h>
+
 #include <algorithm>
-#include <vector>
+#include <utility>
+
+#include "ops/error.h"
+#include "ops/tensors.h"
+#include "python/module.h"
 
 namespace gatequant::bindings {
 namespace {
-
-namespace nb = nanobind;
 
 static_assert(sizeof(npy_intp) == sizeof(int64_t));
 
@@ -50,15 +52,22 @@ const std::vector<NumpyDtype>& numpy_dtypes() {
 }
 
 gq_dtype dtype_of(PyArrayObject* array) {
-  const int number = PyArray_TYPE(array);
-  if (PyArray_ISBYTESWAPPED(array)) return kUint8 - 1;
   for (const auto& [code, descr] : numpy_dtypes()) {
-    if (descr->type_num == number) return code;
+    if (descr->type_num == PyArray_TYPE(array) && !PyArray_ISBYTESWAPPED(array)) return code;
   }
-  return kUint8 - 2 - number;
+  return kForeign;
 }
 
-Array view_of(nb::handle object) {
+[[noreturn]] void wrong_type(const char* name, nb::handle object, const char* wanted) {
+  fail(GQ_BAD_DTYPE, name, " is of type ", nb::inst_name(object).c_str(), ", but must be ", wanted);
+}
+
+Array array_from(const char* name, nb::handle object) {
+  if (!PyArray_Check(object.ptr())) wrong_type(name, object, "a NumPy array, like the first argument");
+  if (!PyArray_CheckExact(object.ptr()) &&
+      nb::isinstance(object, nb::module_::import_("numpy.ma").attr("MaskedArray"))) {
+    wrong_type(name, object, "an array with no mask: fill it first");
+  }
   PyArrayObject* array = as_array(object);
   const auto* shape = reinterpret_cast<const int64_t*>(PyArray_DIMS(array));
   return {.handle = array,
@@ -71,48 +80,20 @@ Array view_of(nb::handle object) {
           .strides = reinterpret_cast<const int64_t*>(PyArray_STRIDES(array))};
 }
 
-[[noreturn]] void wrong_type(const char* name, nb::handle object, const char* wanted) {
-  fail(GQ_BAD_DTYPE, name, " is of type ", nb::inst_name(object).c_str(), ", but must be ", wanted);
-}
-
-Array array_from(const char* name, nb::handle object) {
-  if (!PyArray_Check(object.ptr())) wrong_type(name, object, "a NumPy array, like the first argument");
-  return view_of(object);
-}
-
 template <class T>
-T scalar_from(const char* name, nb::handle object, const char* wanted) {
+T cast_from(const char* name, nb::handle object, const char* wanted) {
   T value{};
   if (!nb::try_cast(object, value)) wrong_type(name, object, wanted);
   return value;
 }
 
-bool flag_from(const char* name, nb::handle object) {
-  if (PyNumber_Check(object.ptr()) == 0) wrong_type(name, object, "True or False");
-  return static_cast<bool>(nb::bool_(object));
-}
-
-Value value_from(const Parameter& parameter, nb::handle object) {
-  if (parameter.takes_none() && object.is_none()) return {};
-  switch (parameter.kind) {
-    case Kind::kArray: return array_from(parameter.name, object);
-    case Kind::kFlag: return flag_from(parameter.name, object);
-    case Kind::kReal: return scalar_from<double>(parameter.name, object, "a number");
-    case Kind::kText: return scalar_from<std::string_view>(parameter.name, object, "a string");
-    default: return scalar_from<int64_t>(parameter.name, object, "a 64-bit integer");
-  }
-}
-
 class NumpyHost final : public Host {
  public:
-  Array copy(const Array& array, bool column_major) override {
-    auto* source = static_cast<PyArrayObject*>(array.handle);
-    return view_of(copies_.add(owned(PyArray_NewCopy(source, column_major ? NPY_FORTRANORDER : NPY_CORDER))));
-  }
+  ~NumpyHost() { take_gil(); }
 
   // A view into a slightly larger buffer: NumPy aligns to 16 bytes only.
-  void* allocate(const gq_tensor& described) override {
-    const npy_intp bytes = gq_tensor_bytes(&described) + kAlignment - 1;
+  void* allocate(const gq_tensor& described, bool is_result) override {
+    const npy_intp bytes = extent_bytes(described) + kAlignment - 1;
     nb::object buffer = owned(PyArray_SimpleNew(1, &bytes, NPY_UINT8));
     char* data = PyArray_BYTES(as_array(buffer));
     data += -reinterpret_cast<uintptr_t>(data) % kAlignment;
@@ -120,37 +101,45 @@ class NumpyHost final : public Host {
     PyArray_Descr* descr = std::ranges::find(numpy_dtypes(), described.dtype, &NumpyDtype::code)->descr;
     const int flags = described.strides[described.rank - 1] == 1 ? NPY_ARRAY_CARRAY : NPY_ARRAY_FARRAY;
     Py_INCREF(descr);
-    const nb::handle result = results_.add(owned(PyArray_NewFromDescr(
-        &PyArray_Type, descr, described.rank, reinterpret_cast<const npy_intp*>(described.shape), nullptr,
-        data, flags, nullptr)));
-    if (PyArray_SetBaseObject(as_array(result), buffer.release().ptr()) != 0) throw nb::python_error();
+    const nb::object array = owned(PyArray_NewFromDescr(&PyArray_Type, descr, described.rank,
+                                                        reinterpret_cast<const npy_intp*>(described.shape),
+                                                        nullptr, data, flags, nullptr));
+    if (PyArray_SetBaseObject(as_array(array), buffer.release().ptr()) != 0) throw nb::python_error();
+    is_result ? results_.append(array) : copies_.push_back(array);
     return data;
   }
 
   gq_context begin_work(gq_device /*device*/) override {
-    without_gil_.emplace();
+    released_ = PyEval_SaveThread();
     return {};
   }
 
   std::string dtype_name(const Array& array) override {
-    const nb::handle dtype(
-        reinterpret_cast<PyObject*>(PyArray_DESCR(static_cast<PyArrayObject*>(array.handle))));
-    return nb::str(dtype).c_str();
+    take_gil();
+    const nb::object dtype = nb::getattr(static_cast<PyObject*>(array.handle), "dtype");
+    return nb::str(nb::handle(dtype)).c_str();
   }
 
   nb::object finish() {
-    without_gil_.reset();
-    const std::span<nb::object> results = results_.all();
-    if (results.size() <= 1) return results.empty() ? nb::none() : results[0];
-    nb::list list;
-    for (const nb::object& result : results) list.append(result);
-    return list;
+    take_gil();
+    if (results_.size() == 1) return results_[0];
+    return std::move(results_);
   }
 
  private:
-  BoundedList<nb::object, kMaxArguments> copies_;
-  BoundedList<nb::object, kMaxOutputs> results_;
-  std::optional<nb::gil_scoped_release> without_gil_;  // last, so that the GIL is back before the rest go
+  // Once Python is exiting, it ends a daemon thread here by unwinding, which would free objects without the
+  // GIL. Such a thread waits for the exit instead.
+  void take_gil() {
+    try {
+      if (released_ != nullptr) PyEval_RestoreThread(std::exchange(released_, nullptr));
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+  std::vector<nb::object> copies_;
+  nb::list results_;
+  PyThreadState* released_ = nullptr;
 };
 
 }  // namespace
@@ -159,25 +148,36 @@ void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }
 
-nb::object run_on_numpy(const Operator& op, const nb::tuple& arguments, nb::handle out) {
-  require(arguments.size() == op.parameters.size(), op.name, " takes ", op.parameters.size(), " arguments");
-  BoundedList<Value, kMaxArguments> values;
-  for (size_t i = 0; i < op.parameters.size(); ++i) values.add(value_from(op.parameters[i], arguments[i]));
+Value scalar_from(const Field& field, nb::handle object) {
+  switch (field.kind) {
+    case Kind::kFlag:
+      if (PyNumber_Check(object.ptr()) == 0) wrong_type(field.name, object, "True or False");
+      return static_cast<bool>(nb::bool_(object));
+    case Kind::kReal: return cast_from<double>(field.name, object, "a number");
+    case Kind::kText: return cast_from<std::string_view>(field.name, object, "a string");
+    default: return cast_from<int64_t>(field.name, object, "a 64-bit integer");
+  }
+}
 
-  nb::tuple held;  // a list could be emptied by another thread during the work
+nb::object run_on_numpy(const Operator& op, const nb::tuple& arguments, nb::handle out) {
+  require(arguments.size() == op.fields.size(), op.name, " takes ", op.fields.size(), " arguments");
+  std::vector<Value> values(op.fields.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Field& field = op.fields[i];
+    if (field.takes_none() && arguments[i].is_none()) continue;
+    values[i] = field.is_array() ? array_from(field.name, arguments[i]) : scalar_from(field, arguments[i]);
+  }
+
+  const nb::tuple held = out.is_none() ? nb::tuple() : nb::tuple(out);  // another thread could empty a list
   std::vector<Array> given;
-  if (!out.is_none()) {
-    held = nb::tuple(out);
-    for (const nb::handle array : held) {
-      given.push_back(array_from("out", array));
-      require(PyArray_ISWRITEABLE(as_array(array)), "out is read-only, but must be writeable");
-    }
+  given.reserve(held.size());
+  for (const nb::handle array : held) {
+    given.push_back(array_from("out", array));
+    require(PyArray_ISWRITEABLE(as_array(array)), "out", " is read-only, but must be writeable");
   }
 
   NumpyHost host;
-  Call call(host, op.parameters, values.all(),
-            out.is_none() ? std::nullopt : std::optional<std::span<const Array>>(given));
-  op.run(call);
+  op.run(host, values, out.is_none() ? Out() : Out(given));
   return host.finish();
 }
 

@@ -1,61 +1,75 @@
-// The part of torch's stable C ABI that is used here, as of 2.11: see torch/csrc/stable/c/shim.h.
+// The part of torch's stable C ABI that is used here, as of 2.11. tests/python/torch_abi.cc holds it against
+// torch's headers.
 //
 // It is looked up in the running torch, not linked. So the build needs no torch, and one binary serves
 // NumPy alone, CPU-only torch and CUDA torch.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "torch/dtypes.h"
+
+struct AtenTensorOpaque;
+struct StableListOpaque;
+struct StringOpaque;
+struct TorchLibraryOpaque;
 
 namespace gatequant::bindings::torch {
 
 inline constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{11} << 48;
 
-using Handle = void*;
+using Tensor = AtenTensorOpaque*;
+using List = StableListOpaque*;
+using String = StringOpaque*;
+using Library = TorchLibraryOpaque*;
 using Error = int32_t;  // 0 is success
 // An argument or result. An optional one is null, or points to a Slot made with `new`.
 using Slot = uint64_t;
 using Kernel = void (*)(Slot* stack, uint64_t arguments, uint64_t results);
 using RangeTask = void (*)(int64_t begin, int64_t end, void* data);
+using Sizes = const int64_t*;
+using Text = const char*;
+
+// X(prefix of the symbol, the rest of it, its type)
+// clang-format off
+#define GQ_TORCH_FUNCTIONS(X) \
+  X(aoti_torch_, library_init_def, Error(Text space, Text file, uint32_t line, Library*)) \
+  X(aoti_torch_, library_init_impl, Error(Text space, Text key, Text file, uint32_t line, Library*)) \
+  X(aoti_torch_, library_def, Error(Library, Text schema)) \
+  X(torch_, library_impl, Error(Library, Text name, Kernel, uint64_t abi_version)) \
+  X(torch_, call_dispatcher, Error(Text name, Text overload, Slot* stack, uint64_t abi_version)) \
+  X(aoti_torch_, is_defined, Error(Tensor, bool*)) \
+  X(torch_, get_mutable_data_ptr, Error(Tensor, void**)) \
+  X(torch_, get_const_data_ptr, Error(Tensor, const void**)) \
+  X(aoti_torch_, get_dim, Error(Tensor, int64_t*)) \
+  X(aoti_torch_, get_sizes, Error(Tensor, int64_t**)) \
+  X(aoti_torch_, get_strides, Error(Tensor, int64_t**)) \
+  X(aoti_torch_, get_storage_offset, Error(Tensor, int64_t*)) \
+  X(aoti_torch_, get_storage_size, Error(Tensor, int64_t* bytes)) \
+  X(aoti_torch_, get_dtype, Error(Tensor, int32_t*)) \
+  X(aoti_torch_, get_device_type, Error(Tensor, int32_t*)) \
+  X(aoti_torch_, get_device_index, Error(Tensor, int32_t*)) \
+  X(aoti_torch_, empty_strided, \
+    Error(int64_t rank, Sizes, Sizes strides, int32_t dtype, int32_t device, int32_t index, Tensor*)) \
+  X(aoti_torch_, create_tensor_from_blob, \
+    Error(void*, int64_t rank, Sizes, Sizes strides, int64_t offset, int32_t dtype, int32_t device, \
+          int32_t index, Tensor*)) \
+  X(aoti_torch_, copy_, Error(Tensor to, Tensor from, int32_t non_blocking)) \
+  X(aoti_torch_, delete_tensor_object, Error(Tensor)) \
+  X(aoti_torch_, dtype_element_size, size_t(int32_t dtype)) \
+  X(torch_, string_c_str, Error(String, Text*)) \
+  X(torch_, string_length, Error(String, size_t*)) \
+  X(torch_, delete_string, Error(String)) \
+  X(torch_, new_list_reserve_size, Error(size_t, List*)) \
+  X(torch_, list_size, Error(List, size_t*)) \
+  X(torch_, list_get_item, Error(List, size_t index, Slot*)) \
+  X(torch_, list_push_back, Error(List, Slot)) \
+  X(torch_, delete_list, Error(List)) \
+  X(torch_, get_num_threads, Error(uint32_t*)) \
+  X(torch_, parallel_for, Error(int64_t begin, int64_t end, int64_t grain, RangeTask, void* data))
+// clang-format on
 
 struct Abi {
-  Error (*library_init_def)(const char* space, const char* file, uint32_t line, Handle* library);
-  Error (*library_init_impl)(const char* space, const char* key, const char* file, uint32_t line,
-                             Handle* library);
-  Error (*library_def)(Handle library, const char* schema);
-  Error (*library_impl)(Handle library, const char* name, Kernel kernel, uint64_t abi_version);
-
-  Error (*is_defined)(Handle tensor, bool* defined);
-  Error (*get_data_ptr)(Handle tensor, void** data);
-  Error (*get_const_data_ptr)(Handle tensor, const void** data);
-  Error (*get_dim)(Handle tensor, int64_t* rank);
-  Error (*get_sizes)(Handle tensor, int64_t** sizes);
-  Error (*get_strides)(Handle tensor, int64_t** strides);
-  Error (*get_dtype)(Handle tensor, int32_t* dtype);
-  Error (*get_device_type)(Handle tensor, int32_t* type);
-  Error (*get_device_index)(Handle tensor, int32_t* index);
-  Error (*empty_strided)(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype,
-                         int32_t device_type, int32_t device_index, Handle* tensor);
-  Error (*from_blob)(void* data, int64_t rank, const int64_t* sizes, const int64_t* strides, int64_t offset,
-                     int32_t dtype, int32_t device_type, int32_t device_index, Handle* tensor);
-  Error (*copy)(Handle to, Handle from, int32_t non_blocking);
-  Error (*delete_tensor)(Handle tensor);
-  size_t (*dtype_element_size)(int32_t dtype);
-
-  Error (*string_c_str)(Handle string, const char** text);
-  Error (*string_length)(Handle string, size_t* length);
-  Error (*delete_string)(Handle string);
-
-  Error (*new_list)(size_t capacity, Handle* list);
-  Error (*list_size)(Handle list, size_t* size);
-  Error (*list_get_item)(Handle list, size_t index, Slot* item);
-  Error (*list_push_back)(Handle list, Slot item);
-  Error (*delete_list)(Handle list);
-
-  Error (*get_num_threads)(uint32_t* threads);
-  Error (*parallel_for)(int64_t begin, int64_t end, int64_t grain, RangeTask task, void* data);
+#define GQ_TORCH_POINTER(prefix, name, ...) std::add_pointer_t<__VA_ARGS__> name;
+  GQ_TORCH_FUNCTIONS(GQ_TORCH_POINTER)
   Error (*get_current_cuda_stream)(int32_t device_index, void** stream);  // null in a torch without CUDA
 
   int32_t cpu;
@@ -63,9 +77,10 @@ struct Abi {
   std::array<int32_t, kDtypes.size()> dtypes;  // torch's numbers for kDtypes
 };
 
-// `extension` is the path of torch._C, which must be loaded.
+extern Abi abi;
+
+// Fills in `abi`. `extension` is the path of torch._C, which must be loaded.
 void load_abi(const char* extension);
-const Abi& abi();
 
 // Throws if one of torch's functions failed.
 void succeed(Error error, const char* doing);

@@ -1,6 +1,7 @@
 // torch's names for the library's dtypes.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "common/host.h"
@@ -12,7 +13,7 @@ struct DtypeEntry {
   const char* name;
 };
 
-// Those with negative codes are here to be named in error messages.
+// The foreign ones are here to be named in error messages.
 inline constexpr auto kDtypes = std::to_array<DtypeEntry>({
     {GQ_BFLOAT16, "bfloat16"},
     {GQ_FLOAT16, "float16"},
@@ -26,18 +27,20 @@ inline constexpr auto kDtypes = std::to_array<DtypeEntry>({
     {GQ_INT8, "int8"},
     {GQ_INT32, "int32"},
     {GQ_INT64, "int64"},
-    {kUint8 - 1, "float64"},
-    {kUint8 - 2, "bool"},
-    {kUint8 - 3, "int16"},
-    {kUint8 - 4, "uint16"},
-    {kUint8 - 5, "uint32"},
-    {kUint8 - 6, "uint64"},
-    {kUint8 - 7, "complex64"},
-    {kUint8 - 8, "complex128"},
-    {kUint8 - 9, "float8_e4m3fnuz"},
-    {kUint8 - 10, "float8_e5m2fnuz"},
+    {kForeign, "float64"},
+    {kForeign, "bool"},
+    {kForeign, "int16"},
+    {kForeign, "uint16"},
+    {kForeign, "uint32"},
+    {kForeign, "uint64"},
+    {kForeign, "complex64"},
+    {kForeign, "complex128"},
+    {kForeign, "float8_e4m3fnuz"},
+    {kForeign, "float8_e5m2fnuz"},
 });
 
-inline constexpr DtypeEntry kOtherDtype{kUint8 - 11, "unknown to gatequant"};
+inline size_t dtype_index(gq_dtype code) {
+  return static_cast<size_t>(std::ranges::find(kDtypes, code, &DtypeEntry::code) - kDtypes.begin());
+}
 
 }  // namespace gatequant::bindings::torch

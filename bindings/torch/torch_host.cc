@@ -1,79 +1,96 @@
-#include "torch/torch_host.h"
-
-#include <algorithm>
+// Runs an operator on the arguments that torch's dispatcher hands over.
 #include <bit>
 #include <memory>
-#include <numeric>
-#include <vector>
+
+#include "ops/tensors.h"
+#include "torch/library.h"
 
 namespace gatequant::bindings::torch {
 namespace {
 
-bool on_torch_threads = true;
-
-template <Error (*Abi::*kDelete)(Handle)>
 struct Deleter {
-  void operator()(Handle handle) const { (abi().*kDelete)(handle); }
+  void operator()(Tensor tensor) const { abi.delete_tensor_object(tensor); }
+  void operator()(String string) const { abi.delete_string(string); }
+  void operator()(List list) const { abi.delete_list(list); }
 };
-using Tensor = std::unique_ptr<void, Deleter<&Abi::delete_tensor>>;
-using String = std::unique_ptr<void, Deleter<&Abi::delete_string>>;
-using List = std::unique_ptr<void, Deleter<&Abi::delete_list>>;
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Deleter>;
 
-template <class T>
+// The kernel owns whatever is on the stack. monostate is None.
+using Argument = std::variant<std::monostate, Slot, Owned<Tensor>, Owned<String>>;
+
+template <class Handle, class T>
 T read(Error (*get)(Handle, T*), Handle handle) {
   T value{};
   succeed(get(handle, &value), "describe an argument");
   return value;
 }
 
-const DtypeEntry& entry_for(int32_t torch_dtype) {
-  const auto index = static_cast<size_t>(std::ranges::find(abi().dtypes, torch_dtype) - abi().dtypes.begin());
-  return index < kDtypes.size() ? kDtypes[index] : kOtherDtype;
+DtypeEntry entry_for(int32_t torch_dtype) {
+  const auto index = static_cast<size_t>(std::ranges::find(abi.dtypes, torch_dtype) - abi.dtypes.begin());
+  return index < kDtypes.size() ? kDtypes[index] : DtypeEntry{kForeign, "unknown to gatequant"};
+}
+
+int32_t torch_dtype(gq_dtype dtype) { return abi.dtypes.at(dtype_index(dtype)); }
+
+// FSDP, among others, frees a tensor's storage and leaves its shape.
+void check_storage(const char* name, Tensor tensor, const Array& array) {
+  int64_t elements = read(abi.get_storage_offset, tensor) + 1;
+  for (size_t dim = 0; dim < array.shape.size(); ++dim) {
+    if (array.shape[dim] == 0) return;
+    elements += (array.shape[dim] - 1) * array.strides[dim];
+  }
+  const int64_t bytes = read(abi.get_storage_size, tensor);
+  require(elements * array.item_bytes <= bytes, name, " has a storage of ", bytes, " bytes, but needs ",
+          elements * array.item_bytes);
 }
 
 // Asking for a writeable pointer would make torch copy a copy-on-write input.
-Array view_of(const char* name, Handle tensor, bool written) {
-  const Abi& api = abi();
-  if (!read(api.is_defined, tensor)) fail(GQ_BAD_DTYPE, name, " is None, but must be a tensor");
-  const int32_t dtype = read(api.get_dtype, tensor);
-  const auto item_bytes = static_cast<int64_t>(api.dtype_element_size(dtype));
-  const int32_t device_type = read(api.get_device_type, tensor);
-  require(device_type == api.cpu || device_type == api.cuda, name, " must be on the CPU or a CUDA device");
-  return {.handle = tensor,
-          .data = written ? read(api.get_data_ptr, tensor)
-                          : const_cast<void*>(read(api.get_const_data_ptr, tensor)),
-          .dtype = entry_for(dtype).code,
-          .device = device_type == api.cpu ? gq_device{GQ_CPU, 0}
-                                           : gq_device{GQ_CUDA, read(api.get_device_index, tensor)},
-          .item_bytes = item_bytes,
-          .stride_unit = item_bytes,
-          .shape = {read(api.get_sizes, tensor), static_cast<size_t>(read(api.get_dim, tensor))},
-          .strides = read(api.get_strides, tensor)};
+Array view_of(const char* name, Tensor tensor, bool written) {
+  if (!read(abi.is_defined, tensor)) fail(GQ_BAD_DTYPE, name, " is None, but must be a tensor");
+  const int32_t dtype = read(abi.get_dtype, tensor);
+  const auto item_bytes = static_cast<int64_t>(abi.dtype_element_size(dtype));
+  const int32_t device_type = read(abi.get_device_type, tensor);
+  require(device_type == abi.cpu || device_type == abi.cuda, name, " must be on the CPU or a CUDA device");
+  Array array{.handle = tensor,
+              .data = nullptr,
+              .dtype = entry_for(dtype).code,
+              .device = device_type == abi.cpu ? gq_device{GQ_CPU, 0}
+                                               : gq_device{GQ_CUDA, read(abi.get_device_index, tensor)},
+              .item_bytes = item_bytes,
+              .stride_unit = item_bytes,
+              .shape = {read(abi.get_sizes, tensor), static_cast<size_t>(read(abi.get_dim, tensor))},
+              .strides = read(abi.get_strides, tensor)};
+  check_storage(name, tensor, array);
+  array.data = written ? read(abi.get_mutable_data_ptr, tensor)
+                       : const_cast<void*>(read(abi.get_const_data_ptr, tensor));
+  return array;
 }
 
-int32_t torch_dtype(gq_dtype dtype) {
-  const auto index = std::ranges::find(kDtypes, dtype, &DtypeEntry::code) - kDtypes.begin();
-  return abi().dtypes.at(static_cast<size_t>(index));
-}
-
-int32_t torch_device_type(gq_device device) { return device.type == GQ_CPU ? abi().cpu : abi().cuda; }
-
-Tensor empty(std::span<const int64_t> shape, const int64_t* strides, gq_dtype dtype, gq_device device) {
-  Handle tensor = nullptr;
-  if (abi().empty_strided(std::ssize(shape), shape.data(), strides, torch_dtype(dtype),
-                          torch_device_type(device), device.index, &tensor) != 0) {
-    const int64_t elements = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-    fail(GQ_OUT_OF_MEMORY, "torch could not allocate a tensor of ", elements, " elements");
+Owned<Tensor> empty(const gq_tensor& described) {
+  // With deterministic algorithms, torch fills new GPU memory, and cannot fill FP4.
+  const bool as_bytes = described.dtype == GQ_E2M1 && described.device.type == GQ_CUDA;
+  Tensor tensor = nullptr;
+  if (abi.empty_strided(described.rank, described.shape, described.strides,
+                        torch_dtype(as_bytes ? kUint8 : described.dtype),
+                        described.device.type == GQ_CPU ? abi.cpu : abi.cuda, described.device.index,
+                        &tensor) != 0) {
+    fail(GQ_OUT_OF_MEMORY, "", "torch could not allocate a tensor of shape ", ShapeOf{&described});
   }
-  return Tensor(tensor);
+  std::array<Slot, 2> stack{std::bit_cast<Slot>(tensor), static_cast<Slot>(torch_dtype(described.dtype))};
+  if (as_bytes)
+    succeed(abi.call_dispatcher("aten::view", "dtype", stack.data(), kAbiVersion), "view bytes as FP4");
+  return Owned<Tensor>(std::bit_cast<Tensor>(stack[0]));
 }
 
-Tensor viewed_as(const Array& array, gq_dtype dtype) {
-  Handle tensor = nullptr;
-  succeed(abi().from_blob(array.data, std::ssize(array.shape), array.shape.data(), array.strides, 0,
-                          torch_dtype(dtype), torch_device_type(array.device), array.device.index, &tensor),
+// One-byte dtypes are viewed as uint8, since torch cannot copy FP4.
+Owned<Tensor> view_on_gpu(const Array& like, void* data, const int64_t* strides) {
+  Tensor tensor = nullptr;
+  succeed(abi.create_tensor_from_blob(data, std::ssize(like.shape), like.shape.data(), strides, 0,
+                                      torch_dtype(like.item_bytes == 1 ? kUint8 : like.dtype), abi.cuda,
+                                      like.device.index, &tensor),
           "view a tensor");
-  return Tensor(tensor);
+  return Owned<Tensor>(tensor);
 }
 
 void run_on_torch_threads(void* /*user_data*/, int32_t count, gq_task task, void* task_data) {
@@ -83,127 +100,113 @@ void run_on_torch_threads(void* /*user_data*/, int32_t count, gq_task task, void
   const RangeTask trampoline = [](int64_t begin, int64_t end, void* data) {
     (*static_cast<decltype(run_range)*>(data))(begin, end);
   };
-  succeed(abi().parallel_for(0, count, 1, trampoline, &run_range), "run its threads");
+  succeed(abi.parallel_for(0, count, 1, trampoline, &run_range), "run its threads");
 }
 
 class TorchHost final : public Host {
  public:
-  // The kernel owns whatever is on the stack, so all of it is taken before anything can fail.
-  std::optional<Slot> adopt(const Parameter& parameter, Slot slot) {
-    if (parameter.takes_none()) {
-      const std::unique_ptr<Slot> inner(std::bit_cast<Slot*>(slot));
-      if (inner == nullptr) return std::nullopt;
-      slot = *inner;
-    }
-    if (parameter.kind == Kind::kArray) tensors_.add(Tensor(std::bit_cast<Handle>(slot)));
-    if (parameter.kind == Kind::kText) strings_.add(String(std::bit_cast<Handle>(slot)));
-    return slot;
-  }
+  TorchHost() { results_.reserve(kChoices<Role>.size()); }
 
-  std::span<const Array> adopt_outputs(Slot slot) {
-    const List list(std::bit_cast<Handle>(slot));
-    const size_t count = read(abi().list_size, list.get());
-    for (size_t i = 0; i < count; ++i) {
-      succeed(abi().list_get_item(list.get(), i, &slot), "read a list");
-      given_.emplace_back(std::bit_cast<Handle>(slot));
-    }
-    for (const Tensor& tensor : given_) given_views_.push_back(view_of("out", tensor.get(), true));
-    return given_views_;
-  }
-
-  Array copy(const Array& array, bool column_major) override {
-    const size_t rank = array.shape.size();
-    std::vector<int64_t> strides(rank);
-    int64_t stride = 1;
-    for (size_t i = 0; i < rank; ++i) {
-      const size_t dim = column_major ? i : rank - 1 - i;
-      strides[dim] = stride;
-      stride *= std::max<int64_t>(array.shape[dim], 1);
-    }
-    const gq_dtype copyable = array.dtype == GQ_E2M1 ? kUint8 : array.dtype;  // torch cannot copy FP4
-    Handle dense = tensors_.add(empty(array.shape, strides.data(), copyable, array.device)).get();
-    succeed(abi().copy(dense, viewed_as(array, copyable).get(), 0), "copy a strided tensor");
-    Array view = view_of("a copy", dense, false);
-    view.dtype = array.dtype;
-    return view;
-  }
-
-  void* allocate(const gq_tensor& described) override {
-    const std::span shape(described.shape, static_cast<size_t>(described.rank));
-    return read(abi().get_data_ptr,
-                results_.add(empty(shape, described.strides, described.dtype, described.device)).get());
+  void* allocate(const gq_tensor& described, bool is_result) override {
+    return read(abi.get_mutable_data_ptr,
+                (is_result ? results_ : copies_).emplace_back(empty(described)).get());
   }
 
   gq_context begin_work(gq_device device) override {
     gq_context context{};
     if (device.type == GQ_CUDA) {
-      const auto get_stream = abi().get_current_cuda_stream;
+      const auto get_stream = abi.get_current_cuda_stream;
       succeed(get_stream != nullptr ? get_stream(device.index, &context.stream) : 1, "give its CUDA stream");
       return context;
     }
     uint32_t threads = 1;
-    succeed(abi().get_num_threads(&threads), "count its threads");
+    succeed(abi.get_num_threads(&threads), "count its threads");
     context.max_workers = static_cast<int32_t>(threads);
-    if (on_torch_threads) context.parallel_for = run_on_torch_threads;
+    if (!forked) context.parallel_for = run_on_torch_threads;
     return context;
   }
 
+  void copy(const Array& array, void* dense, const gq_context& context) override {
+    if (array.device.type == GQ_CPU) return Host::copy(array, dense, context);
+    std::vector<int64_t> strides(array.shape.size(), 1);
+    for (size_t dim = strides.size() - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * array.shape[dim];
+    succeed(abi.copy_(view_on_gpu(array, dense, strides.data()).get(),
+                      view_on_gpu(array, array.data, array.strides).get(), 0),
+            "copy a strided tensor");
+  }
+
   std::string dtype_name(const Array& array) override {
-    return entry_for(read(abi().get_dtype, array.handle)).name;
+    return entry_for(read(abi.get_dtype, static_cast<Tensor>(array.handle))).name;
   }
 
   void hand_over(Slot* stack, bool as_list) {
-    if (!as_list) {
-      for (Tensor& result : results_.all()) *stack++ = std::bit_cast<Slot>(result.release());
-      return;
-    }
-    Handle list = nullptr;
-    succeed(abi().new_list(results_.all().size(), &list), "make a list");
-    for (Tensor& result : results_.all()) {
-      succeed(abi().list_push_back(list, std::bit_cast<Slot>(result.release())), "fill a list");
-    }
+    List list = nullptr;
+    if (as_list) succeed(abi.new_list_reserve_size(results_.size(), &list), "make a list");
     *stack = std::bit_cast<Slot>(list);
+    for (Owned<Tensor>& result : results_) {
+      const auto slot = std::bit_cast<Slot>(result.release());
+      if (as_list) {
+        succeed(abi.list_push_back(list, slot), "fill a list");
+      } else {
+        *stack++ = slot;
+      }
+    }
   }
 
  private:
-  BoundedList<Tensor, kMaxArguments> tensors_;
-  BoundedList<String, kMaxArguments> strings_;
-  BoundedList<Tensor, kMaxOutputs> results_;
-  std::vector<Tensor> given_;
-  std::vector<Array> given_views_;
+  std::vector<Owned<Tensor>> copies_;
+  std::vector<Owned<Tensor>> results_;
 };
 
-std::string_view text_of(Handle string) {
-  return {read(abi().string_c_str, string), read(abi().string_length, string)};
+Argument adopt(const Field& field, Slot slot) {
+  if (field.takes_none()) {
+    const std::unique_ptr<Slot> inner(std::bit_cast<Slot*>(slot));
+    if (inner == nullptr) return {};
+    slot = *inner;
+  }
+  if (field.is_array()) return Owned<Tensor>(std::bit_cast<Tensor>(slot));
+  if (field.kind == Kind::kText) return Owned<String>(std::bit_cast<String>(slot));
+  return slot;
 }
 
-Value value_from(const Parameter& parameter, std::optional<Slot> slot) {
-  if (!slot) return {};
-  switch (parameter.kind) {
-    case Kind::kArray: return view_of(parameter.name, std::bit_cast<Handle>(*slot), false);
-    case Kind::kFlag: return static_cast<uint8_t>(*slot) != 0;
-    case Kind::kReal: return std::bit_cast<double>(*slot);
-    case Kind::kText: return text_of(std::bit_cast<Handle>(*slot));
-    default: return std::bit_cast<int64_t>(*slot);
+std::vector<Owned<Tensor>> adopt_list(Slot slot) {
+  const Owned<List> list(std::bit_cast<List>(slot));
+  std::vector<Owned<Tensor>> tensors(read(abi.list_size, list.get()));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    succeed(abi.list_get_item(list.get(), i, &slot), "read a list");
+    tensors[i].reset(std::bit_cast<Tensor>(slot));
   }
+  return tensors;
+}
+
+Value value_from(const Field& field, const Argument& argument) {
+  if (const auto* tensor = std::get_if<Owned<Tensor>>(&argument))
+    return view_of(field.name, tensor->get(), false);
+  if (const auto* text = std::get_if<Owned<String>>(&argument)) {
+    return std::string_view(read(abi.string_c_str, text->get()), read(abi.string_length, text->get()));
+  }
+  const Slot* slot = std::get_if<Slot>(&argument);
+  if (slot == nullptr) return {};
+  if (field.kind == Kind::kFlag) return static_cast<uint8_t>(*slot) != 0;
+  return field.kind == Kind::kReal ? Value(std::bit_cast<double>(*slot)) : std::bit_cast<int64_t>(*slot);
 }
 
 }  // namespace
 
 void run_on_stack(const Operator& op, bool into, Slot* stack) {
-  const size_t count = op.parameters.size();
+  // All of the stack is taken before anything can fail.
+  std::vector<Argument> arguments(op.fields.size());
+  for (size_t i = 0; i < arguments.size(); ++i) arguments[i] = adopt(op.fields[i], stack[into ? i + 1 : i]);
+  const auto outputs = into ? adopt_list(stack[0]) : std::vector<Owned<Tensor>>();
+
+  std::vector<Array> given(outputs.size());
+  for (size_t i = 0; i < given.size(); ++i) given[i] = view_of("out", outputs[i].get(), true);
+  std::vector<Value> values(arguments.size());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = value_from(op.fields[i], arguments[i]);
+
   TorchHost host;
-  std::array<std::optional<Slot>, kMaxArguments> slots;
-  for (size_t i = 0; i < count; ++i) slots[i] = host.adopt(op.parameters[i], stack[into ? i + 1 : i]);
-  const auto out = into ? std::optional(host.adopt_outputs(stack[0])) : std::nullopt;
-  BoundedList<Value, kMaxArguments> values;
-  for (size_t i = 0; i < count; ++i) values.add(value_from(op.parameters[i], slots[i]));
-
-  Call call(host, op.parameters, values.all(), out);
-  op.run(call);
-  if (!into) host.hand_over(stack, op.returns_list());
+  op.run(host, values, into ? Out(given) : Out());
+  if (!into) host.hand_over(stack, op.returns == "Tensor[]");
 }
-
-void leave_torch_threads() { on_torch_threads = false; }
 
 }  // namespace gatequant::bindings::torch

@@ -7,6 +7,7 @@ from gatequant._operators import (
     glu_mx_quant,
     glu_quant,
     mx_quant,
+    quant,
     swiglu_mx_quant_with_dual_axis,
 )
 from gatequant._results import DualAxis, MxPair, MxTensor, ScaledRows
@@ -27,6 +28,7 @@ __all__ = [
     "glu_mx_quant",
     "glu_quant",
     "mx_quant",
+    "quant",
     "swiglu_mx_quant_with_dual_axis",
 ]
 __version__: str = _native.version

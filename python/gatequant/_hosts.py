@@ -20,7 +20,6 @@ _FORMAT_OF_DTYPE = {
     "float8_e4m3fn": "e4m3",
     "float4_e2m1fn": "e2m1",
     "float4_e2m1fn_x2": "e2m1",
-    "uint8": "e1m2",
 }
 
 
@@ -44,6 +43,10 @@ def ends_like(ends: Any, matrix: Any) -> Any:
     if not WHY_NO_TORCH and isinstance(matrix, _torch.Tensor):
         return _torch.ends_from_list(ends, matrix)
     return np.array(ends, None if ends else np.int64)
+
+
+def is_exporting() -> bool:
+    return not WHY_NO_TORCH and _torch.is_exporting()
 
 
 def dtype_name(dtype: object) -> str:

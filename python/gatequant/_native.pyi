@@ -1,29 +1,17 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
-
-Size: TypeAlias = Any  # int or torch.SymInt
-Shapes: TypeAlias = list[tuple[int, list[Size], bool]]  # dtype code, sizes, whether column-major
+from typing import Any
 
 version: str
 mx_formats: dict[str, int]
-torch_dtypes: dict[int, str]
+words: dict[tuple[str, str], dict[str, int]]  # by operator and argument
 numpy_operators: dict[str, Callable[[tuple[object, ...], Sequence[object] | None], Any]]
+describers: dict[str, Callable[[dict[str, Any]], tuple[Any, ...]]]
 
 def cpu_isa() -> str: ...
 def built_with_cuda() -> bool: ...
 def default_workers() -> int: ...
 def register_torch_operators(extension: str, /) -> None: ...
+def begin_torch_call(arguments: tuple[object, ...], tensor_type: type, attribute: str, /) -> bool:
+    """Forgets the last failure, and says whether the attribute of any tensor among the arguments is True."""
+
 def take_torch_failure() -> Exception | None: ...
-def mx_shapes(
-    rows: Size,
-    width: Size,
-    gated: bool,
-    fmt: str,
-    axes: str,
-    layout: str,
-    groups: Size | None,
-    row_weight_grad: bool,
-) -> Shapes: ...
-def gate_gelu_shapes(rows: Size, width: Size, /) -> Shapes: ...
-def glu_quant_shapes(rows: Size, width: Size, fmt: str, blocked: bool, /) -> Shapes: ...
-def dequantized_shapes(rows: Size, cols: Size, dtype: str, /) -> Shapes: ...

@@ -1,20 +1,23 @@
-"""Lets exported programs take and return the result types, and be saved."""
+"""Lets torch.load and exported programs take and return the result types."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from torch.export import register_dataclass
+from torch.serialization import add_safe_globals
 from torch.utils import _pytree
 
+from gatequant._hosts import format_name
 from gatequant._results import DualAxis, MxPair, MxTensor, ScaledRows
 
 _GRAPH_VALUES = ("data", "scales", "shape", "group_ends", "unpadded_ends")
-_WORDS = ("fmt", "axis", "layout")  # kept out of the graph, which cannot be loaded if it returns a string
 
 
 def _flatten_with_keys(side: MxTensor[Any]) -> tuple[list[tuple[Any, Any]], str]:
     values = [(_pytree.GetAttrKey(name), getattr(side, name)) for name in _GRAPH_VALUES]
-    return values, " ".join(getattr(side, name) for name in _WORDS)
+    # The rest is kept out of the graph, which cannot be loaded if it returns a string.
+    flags = ["allow_unused_rows"] if side.allow_unused_rows else []
+    return values, " ".join([format_name(side.fmt), side.axis, side.layout, *flags])
 
 
 def _flatten(side: MxTensor[Any]) -> tuple[list[Any], str]:
@@ -23,8 +26,9 @@ def _flatten(side: MxTensor[Any]) -> tuple[list[Any], str]:
 
 
 def _unflatten(values: Iterable[Any], words: str) -> MxTensor[Any]:
-    fields: dict[str, Any] = dict(zip((*_GRAPH_VALUES, *_WORDS), (*values, *words.split()), strict=True))
-    return MxTensor(**fields)
+    fmt, axis, layout, *flags = words.split()
+    fields: dict[str, Any] = {"fmt": fmt, "axis": axis, "layout": layout} | dict.fromkeys(flags, True)
+    return MxTensor(**dict(zip(_GRAPH_VALUES, values, strict=True)), **fields)
 
 
 _pytree.register_pytree_node(
@@ -33,3 +37,4 @@ _pytree.register_pytree_node(
 register_dataclass(MxPair, serialized_type_name="gatequant.MxPair")
 for _named in (DualAxis, ScaledRows):
     _pytree._register_namedtuple(_named, serialized_type_name=f"gatequant.{_named.__name__}")
+add_safe_globals([DualAxis, MxPair, MxTensor, ScaledRows])

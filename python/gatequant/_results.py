@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
+from gatequant._describe import mx_places
 from gatequant._hosts import dtype_name, format_name, run
 
 if TYPE_CHECKING:
@@ -45,24 +46,29 @@ class MxTensor(Generic[Array]):
     """Each group's end row in `data`."""
     unpadded_ends: Array | None = None
     """Each group's end row in the matrix, where `data` is padded: on the gemm layout's column side."""
+    allow_unused_rows: bool = False
+    """Whether the last group may end before the last row."""
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """What 0.1.0 saved has no `allow_unused_rows`, and its groups could stop short."""
+        fields = {"allow_unused_rows": state[1]["group_ends"] is not None} | state[1]
+        MxTensor.__init__(self, **fields)
+
+    def _matrix(self) -> tuple[int, int]:
+        if len(self.shape) != 2:
+            raise ValueError(f"shape is {tuple(self.shape)}, but must be rows and columns: fold the leading dimensions")
+        return self.shape
 
     def dequantize(self, dtype: object = "float32", *, out: Array | None = None) -> Array:
         """The unpadded matrix, as float32, float16 or bfloat16. `dtype` is a dtype or its name."""
+        rows, cols = self._matrix()
+        fmt, axis, layout = format_name(self.fmt), self.axis, self.layout
         ends = self.group_ends if self.unpadded_ends is None else self.unpadded_ends
-        if ends is not None and self.unpadded_ends is None and (self.layout, self.axis) == ("gemm", "col"):
-            raise ValueError("unpadded_ends is None, but the gemm layout's column side needs it beside group_ends")
-        rows, cols = self.shape
-        arguments = (
-            self.data,
-            self.scales,
-            rows,
-            cols,
-            format_name(self.fmt),
-            self.axis,
-            self.layout,
-            ends,
-            dtype_name(dtype),
-        )
+        unsure = ends is not None and self.unpadded_ends is None and axis == "col"
+        if unsure and "padded_ends" in mx_places("mx_quant", fmt, axis, layout, True, False):
+            raise ValueError(f"unpadded_ends is None, but the {layout} layout's column side needs it beside group_ends")
+        allowed = self.allow_unused_rows
+        arguments = (self.data, self.scales, rows, cols, fmt, axis, layout, ends, dtype_name(dtype), allowed)
         result: Array = run("mx_dequantize", arguments, None if out is None else [out])
         return result if out is None else out
 
@@ -74,7 +80,10 @@ class MxTensor(Generic[Array]):
         """
         from gatequant._torchao import convert
 
-        return convert(self, dtype)
+        grouped = self.group_ends is not None
+        return convert(
+            self.data, self.scales, self._matrix(), format_name(self.fmt), self.axis, self.layout, grouped, dtype
+        )
 
 
 @dataclass(slots=True, eq=False)

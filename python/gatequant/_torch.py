@@ -1,30 +1,24 @@
-"""torch.ops.gatequant: registers the operators, and calls them."""
+"""Calls torch.ops.gatequant."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
-
-from gatequant import _fake, _native
-
-__all__ = ["OPERATORS", "OPERATORS_INTO", "Tensor", "ends_from_list", "run"]
 
 if torch.__version__ < "2.11.0a0":  # compares as a version
     raise ImportError(f"gatequant needs torch 2.11 or later, not {torch.__version__}")
 
-_native.register_torch_operators(torch._C.__file__)
+from torch import _C, Tensor, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-OPERATORS = {name: getattr(torch.ops.gatequant, name).default for name in _native.numpy_operators}
-OPERATORS_INTO = {name: getattr(torch.ops.gatequant, f"{name}_into").default for name in OPERATORS}
+from gatequant import _native
+from gatequant._library import OPERATORS, OPERATORS_INTO
 
-_library = torch.library.Library("gatequant", "FRAGMENT")
-for _op in (*OPERATORS.values(), *OPERATORS_INTO.values()):
-    torch.library.register_fake(_op, _fake.kernel_for(_op), lib=_library)
-    # Skipping autograd accepts inputs that require grad, and leaves the outputs outside the graph.
-    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
+__all__ = ["Tensor", "ends_from_list", "is_exporting", "run"]
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
@@ -32,32 +26,49 @@ class _OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
 
 
 def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Tensor] | None) -> Any:
-    if type(arguments[0]) is not Tensor and "torch.distributed.tensor" in sys.modules:
+    if out is None:
+        op, flat = OPERATORS[operator], arguments
+    else:
+        op, flat, arguments = OPERATORS_INTO[operator], (*out, *arguments), (out, *arguments)
+    plain = type(flat[0]) in _PLAIN
+    if not plain and "torch.distributed.tensor" in sys.modules:
         import gatequant.distributed  # noqa: F401  (registers the DTensor rules; slow to import)
+    if is_dynamo_compiling():
+        # A float that was worked out in the graph would otherwise keep an old value.
+        guard = torch.fx.experimental.symbolic_shapes.guard_scalar
+        return op(*(guard(value) if isinstance(value, float) else value for value in arguments))
     try:
-        if out is None:
-            op = OPERATORS[operator]
-            # Dynamo must see the operator; eager code skips its wrapper, which is 5% of a small call.
-            return op(*arguments) if is_dynamo_compiling() else op._op(*arguments)
-        OPERATORS_INTO[operator](out, *arguments)
+        if _native.begin_torch_call(flat, Tensor, "requires_grad") and is_grad_enabled():
+            _refuse_learned_options(op, arguments)
+        elif plain and not (
+            _C._has_torch_function(flat) or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        ):
+            # Nothing is watching. The way round autograd's Python kernels halves a small call's time.
+            with _C._AutoDispatchBelowADInplaceOrView():
+                result = _C._dispatch_call_boxed(op._handle, *arguments)
+            return result if out is None else _C._increment_version(out)
+        return op(*arguments)
     except RuntimeError as error:
-        if is_compiling():
-            raise
-        raise _with_its_kind(error) from None
-    if not is_compiling():
-        torch.autograd.graph.increment_version(out)  # lets autograd notice that a saved tensor changed
-    return None
+        raise _with_its_kind(error, op, arguments) from None
 
 
 def ends_from_list(ends: Sequence[int], matrix: Tensor) -> Tensor:
     return torch.tensor(ends, dtype=None if ends else torch.int64, device=matrix.device)
 
 
-def _with_its_kind(error: RuntimeError) -> Exception:
+def _refuse_learned_options(op: Any, arguments: tuple[Any, ...]) -> None:
+    """torch would take a parameter's value as a number, and its gradient would be lost."""
+    for parameter, value in zip(op._schema.arguments, arguments, strict=True):
+        if isinstance(value, Tensor) and value.requires_grad and "Tensor" not in str(parameter.type):
+            raise TypeError(f"{parameter.name} requires grad, but has no derivative: pass a number, or see fake_quant")
+
+
+def _with_its_kind(error: RuntimeError, op: Any, arguments: tuple[Any, ...]) -> Exception:
     """torch reports a refused call, and an argument that does not fit the schema, as a RuntimeError."""
-    failure = _native.take_torch_failure()
-    if failure is not None and str(failure) in str(error):
+    if failure := _native.take_torch_failure():
         return _OutOfMemoryError(str(failure)) if isinstance(failure, MemoryError) else failure
-    if "Expected a value of type" in str(error):
+    try:
+        _C._check_schema_allow_fake_script_object(op._schema, *arguments)
+    except RuntimeError:
         return TypeError(str(error).splitlines()[0])
     return error

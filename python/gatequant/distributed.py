@@ -4,7 +4,6 @@ A split that keeps blocks whole runs on each rank's shard with no communication.
 any other placement the inputs are replicated first. Either way the result is that of one process.
 """
 
-import math
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
@@ -14,16 +13,16 @@ from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from gatequant import _fake, _torch
+from gatequant import _autograd, _library
+from gatequant._describe import Description, describe
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
 
 __all__ = ["paired_columns"]
 
-# What a shard's length must be a multiple of, so that its scales are a slice of the whole matrix's.
-_UNIT_OF_LAYOUT = {"plain": 32, "paired": 64, "gemm": 128}
 _MATRICES = ("x", "v", "data")
+_PER_ROW = (*_MATRICES, "up", "grad", "row_weight")
 _GROUP_ENDS = ("group_ends", "group_index")
 _PER_COLUMN = ("scale", "smooth")
 
@@ -44,8 +43,8 @@ class _Split(Enum):
 
 @dataclass(frozen=True)
 class _Call:
-    operator: str
     options: dict[str, Any]
+    whole: Description
 
     @property
     def matrix(self) -> DTensor:
@@ -53,56 +52,28 @@ class _Call:
         return matrix
 
     @property
-    def ends(self) -> DTensor | None:
-        return self.options.get("group_ends")
-
-    @property
-    def axes(self) -> str:
-        return str(self.options.get("axes", self.options.get("axis")))
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """Rows, and columns or gate and up pairs."""
-        if self.operator == "mx_dequantize":
-            return self.options["rows"], self.options["cols"]
-        *leading, width = self.matrix.shape
-        return math.prod(leading), width // 2 if "x" in self.options else width
+    def halved(self) -> bool:
+        """Whether a matrix of both gate and up has them side by side."""
+        return "x" in self.options and self.options.get("gate") != "interleaved"
 
     def columns_of(self, matrix: DTensor) -> Placement:
-        halves = matrix is self.options.get("x") and self.options.get("gate") != "interleaved"
-        return paired_columns(matrix.ndim - 1) if halves else Shard(matrix.ndim - 1)
-
-    def unit(self, split: _Split) -> int | None:
-        """What a shard's length must be a multiple of, or None if no length will do."""
-        if self.operator == "gate_gelu_quant":
-            return 1
-        if self.operator == "glu_quant":
-            return 1 if split is _Split.ROWS else self.options["block"] or None
-        layout = self.options["layout"]
-        crosses_blocks = self.axes != ("row" if split is _Split.ROWS else "col")
-        if layout == "gemm":
-            return None if crosses_blocks or self.ends is not None else _UNIT_OF_LAYOUT[layout]
-        if crosses_blocks:
-            return _UNIT_OF_LAYOUT[layout]
-        return 1 if split is _Split.ROWS else 2  # FP4 packs two columns to a byte
+        halved = self.halved and matrix is self.options["x"] and self.options["up"] is None
+        return paired_columns(matrix.ndim - 1) if halved else Shard(matrix.ndim - 1)
 
     def can_split_rows(self, mesh_dim: int, parts: int) -> bool:
-        unit = self.unit(_Split.ROWS)
-        if self.ends is not None:
-            if self.ends.placements[mesh_dim] != Shard(0) or self.ends.numel() % parts:
+        unit, ends = self.whole.row_unit, self.options.get("group_ends", self.options.get("group_index"))
+        by_row = [(name, self.options[name]) for name in _PER_ROW if self.options.get(name) is not None]
+        if ends is not None:
+            if ends.placements[mesh_dim] != Shard(0) or ends.numel() % parts:
                 return False
-        elif unit == 1 and all(t.ndim == 1 + (name != "row_weight") for name, t in self.by_row()):
+        elif unit == 1 and all(tensor.ndim == 1 + (name != "row_weight") for name, tensor in by_row):
             return True  # even in unequal parts
-        return unit is not None and self.matrix.shape[0] % parts == 0 and self.size[0] % (parts * unit) == 0
-
-    def by_row(self) -> list[tuple[str, DTensor]]:
-        names = (*_MATRICES, "grad", "row_weight")
-        return [(name, self.options[name]) for name in names if self.options.get(name) is not None]
+        return unit > 0 and self.matrix.shape[0] % parts == 0 and self.whole.rows % (parts * unit) == 0
 
     def can_split_columns(self, parts: int) -> bool:
-        unit = self.unit(_Split.COLUMNS)
-        sums_over_columns = "grad" in self.options and self.options["row_weight"] is not None
-        return unit is not None and not sums_over_columns and self.size[1] % (parts * unit) == 0
+        unit = self.whole.column_unit
+        sums_over_columns = any(output.role == "row_weight_grad" for output in self.whole.outputs)
+        return unit > 0 and not sums_over_columns and self.whole.columns % (parts * unit) == 0
 
     def splits(self) -> list[_Split]:
         """One for each mesh dimension."""
@@ -122,19 +93,16 @@ class _Call:
         if split is _Split.ROWS and name not in _PER_COLUMN:
             return Shard(0)
         if split is _Split.COLUMNS and name not in (*_GROUP_ENDS, "row_weight"):
-            swizzled = name == "scales" and self.options["layout"] == "gemm"
-            if swizzled or name in _PER_COLUMN:
+            if name in _PER_COLUMN or (name == "scales" and self.whole.swizzled):
                 return Shard(0)
             return Shard(1) if name == "scales" else self.columns_of(self.options[name])
         return Replicate()
 
-    def output_placement(self, output: torch.Tensor, split: _Split) -> Placement:
+    def output_placement(self, role: str, split: _Split) -> Placement:
         if split is not _Split.COLUMNS:
             return Shard(0) if split is _Split.ROWS else Replicate()
-        swizzled = output.dtype == torch.float8_e8m0fnu and self.options["layout"] == "gemm"
-        if self.operator == "glu_backward_mx_quant" and self.options["gate"] != "interleaved":
-            return paired_columns(0 if swizzled else 1)
-        return Shard(0 if swizzled else 1)
+        dim = 0 if self.whole.swizzled and role in ("row_scales", "col_scales") else 1
+        return paired_columns(dim) if "grad" in self.options and self.halved else Shard(dim)
 
 
 def _local_ends(ends: torch.Tensor, matrix: DTensor, splits: list[_Split], rows: int) -> torch.Tensor:
@@ -152,11 +120,10 @@ def _local_ends(ends: torch.Tensor, matrix: DTensor, splits: list[_Split], rows:
 
 
 def _run(_: type, op: "OpOverload", types: object, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-    arguments = _fake.named_arguments(op, args, kwargs or {})
+    arguments = _library.named_arguments(op, args, kwargs or {})
     if "out" in arguments:
         raise TypeError("out is given, but cannot be used with DTensors")
-    shapes = _fake.output_shapes(op._opname, arguments)
-    call = _Call(op._opname, _fake.as_general_call(op._opname, arguments))
+    call = _Call(arguments, describe(op._opname, arguments))
     tensors: dict[str, Any] = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
         if not isinstance(tensor, DTensor):
@@ -169,8 +136,8 @@ def _run(_: type, op: "OpOverload", types: object, args: tuple[Any, ...], kwargs
             raise ValueError(f"{name} is on {tensor.device_mesh}, but all tensors must be on one mesh: {mesh}")
         local[name] = tensor.redistribute(mesh, [call.input_placement(name, split) for split in splits]).to_local()
         if name in _GROUP_ENDS and _Split.ROWS in splits:
-            local[name] = _local_ends(local[name], call.matrix, splits, call.size[0])
-    if call.operator == "mx_dequantize":
+            local[name] = _local_ends(local[name], call.matrix, splits, call.whole.rows)
+    if "rows" in arguments:
         if _Split.ROWS in splits:
             local["rows"] = local["data"].shape[0]
         if _Split.COLUMNS in splits:
@@ -181,17 +148,24 @@ def _run(_: type, op: "OpOverload", types: object, args: tuple[Any, ...], kwargs
         DTensor.from_local(
             result,
             mesh,
-            [call.output_placement(result, split) for split in splits],
+            [call.output_placement(role, split) for split in splits],
             shape=torch.Size(sizes),
             stride=tuple(make_contiguous_strides_for(sizes, row_major=not column_major)),
         )
-        for result, (_, sizes, column_major) in zip(
-            [results] if isinstance(results, torch.Tensor) else results, shapes, strict=True
+        for result, (role, _, sizes, column_major) in zip(
+            [results] if isinstance(results, torch.Tensor) else results, call.whole.outputs, strict=True
         )
     ]
-    return _fake.as_returned(op, outputs)
+    return _library.as_returned(op, outputs)
 
 
+def _refuse_gradient(_: type, op: "OpOverload", types: object, args: tuple[Any, ...], kwargs: object) -> DTensor:
+    grads, like = args
+    zeros = op([grad.to_local() for grad in grads], like.to_local())
+    return DTensor.from_local(zeros, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+_autograd.refuse_gradient.register_torch_dispatch(DTensor, _refuse_gradient)
 # Not register_sharding: that cannot count a rank's group ends from its own first row.
-for _op in (*_torch.OPERATORS.values(), *_torch.OPERATORS_INTO.values()):
+for _op in (*_library.OPERATORS.values(), *_library.OPERATORS_INTO.values()):
     torch.library.register_torch_dispatch(_op, DTensor, _run)

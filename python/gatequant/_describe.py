@@ -1,0 +1,49 @@
+"""What a call would produce, by the library's own rules, without running it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gatequant import _native
+
+
+class Output(NamedTuple):
+    role: str
+    dtype: str  # torch's name for it
+    sizes: list[Any]
+    column_major: bool
+
+
+class Description(NamedTuple):
+    outputs: list[Output]
+    rows: Any
+    columns: Any  # of the matrix, or pairs of gate and up
+    # What a part's rows or columns must be a multiple of, for its outputs to be slices of the whole's; or 0 for never.
+    row_unit: int
+    column_unit: int
+    swizzled: bool  # the scales
+
+
+def describe(operator: str, arguments: dict[str, Any]) -> Description:
+    """Checks the options. Those that `arguments` lacks take their defaults, and sizes may be symbolic."""
+    outputs, *rest = _native.describers[operator](arguments)
+    return Description([Output(*output) for output in outputs], *rest)
+
+
+_places: dict[tuple[object, ...], dict[str, int]] = {}
+
+
+def mx_places(operator: str, fmt: str, axes: str, layout: str, grouped: bool, weighted: bool) -> dict[str, int]:
+    """Where each role is among an MX operator's outputs."""
+    key = (operator, fmt, axes, layout, grouped, weighted)
+    if (places := _places.get(key)) is None:
+        array = np.empty((0, 0))
+        present = {"v": True, "x": True, "group_ends": grouped, "row_weight": weighted}
+        arguments = {name: array for name in present if present[name]} | {"fmt": fmt, "axes": axes, "layout": layout}
+        outputs = describe(operator, arguments).outputs
+        places = _places[key] = {output.role: place for place, output in enumerate(outputs)}
+    return places
+
+
+# As torch.compiler.assume_constant_result does, which would import the compiler.
+mx_places._dynamo_marked_constant = True  # type: ignore[attr-defined]

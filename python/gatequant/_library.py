@@ -1,0 +1,70 @@
+"""Registers torch.ops.gatequant, with fake kernels that give outputs without data."""
+
+import sys
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gatequant import _autograd, _native
+from gatequant._describe import describe
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
+_native.register_torch_operators(torch._C.__file__)
+
+OPERATORS = {name: getattr(torch.ops.gatequant, name).default for name in _native.numpy_operators}
+OPERATORS_INTO = {name: getattr(torch.ops.gatequant, f"{name}_into").default for name in OPERATORS}
+
+
+def named_arguments(op: "OpOverload", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument by name, in order: the dispatcher leaves out those that equal their defaults."""
+    defaults = {parameter.name: parameter.default_value for parameter in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def as_returned(op: "OpOverload", outputs: list[Any]) -> Any:
+    """Outputs in the form that the schema promises: a tensor, a tuple or a list."""
+    if len(op._schema.returns) > 1:
+        return tuple(outputs)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _work_round_inductor(tensors: list[torch.Tensor], into: bool) -> None:
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    if inductor is None or isinstance(inductor.V.fake_mode, inductor.NullHandler):
+        return
+    # It finds a dtype's size by making a tensor, which deterministic mode cannot do for FP4. The answer is cached.
+    with torch.device("meta"):
+        torch._inductor.utils.get_dtype_size(torch.float4_e2m1fn_x2)
+    if into and torch.__version__ < "2.16.0a0" and any(t.dtype == torch.float8_e8m0fnu for t in tensors):
+        raise RuntimeError("out is given, but Inductor needs torch 2.16 or later to compile that for E8M0 scales")
+
+
+def _fake_kernel(op: "OpOverload", *args: Any, **kwargs: Any) -> Any:
+    arguments = named_arguments(op, args, kwargs)
+    named = [*arguments.items(), *(("out", output) for output in arguments.get("out", ()))]
+    (first, leader), *_ = tensors = [(name, t) for name, t in named if isinstance(t, torch.Tensor)]
+    for name, tensor in tensors:  # a single meta tensor brings a whole call here, past the library's check
+        if tensor.device != leader.device:
+            where = f"{name} is on {tensor.device}, but {first} is on {leader.device}"
+            raise ValueError(f"{where}: all tensors must be on one device")
+    _work_round_inductor([tensor for _, tensor in tensors], "out" in arguments)
+    if "out" in arguments:
+        return None
+    outputs = []
+    for _, dtype, sizes, column_major in describe(op._opname, arguments).outputs:
+        order = sorted(range(len(sizes)), reverse=column_major)
+        outputs.append(torch.empty_permuted(sizes, order, dtype=getattr(torch, dtype), device=leader.device))
+    return as_returned(op, outputs)
+
+
+_library = torch.library.Library("gatequant", "FRAGMENT")
+for _op, _into in zip(OPERATORS.values(), OPERATORS_INTO.values(), strict=True):
+    torch.library.register_fake(_op, partial(_fake_kernel, _op), lib=_library)
+    torch.library.register_fake(_into, partial(_fake_kernel, _into), lib=_library)
+    _library.impl(_op, partial(_autograd.kernel, _op), "Autograd", with_keyset=True)
+    _library.impl(_into, partial(_autograd.into_kernel, _into), "Autograd", with_keyset=True)
+    _library.impl(_into, partial(_autograd.version_kernel, _into), "ADInplaceOrView", with_keyset=True)
