@@ -127,36 +127,22 @@ inline gq_mx_outputs to_c(const DualAxisResult& r) {
   return {to_c(r.y1), to_c(r.mx_scale1), to_c(r.y2), to_c(r.mx_scale2), {}, {}};
 }
 
-// An argument of a C call: a pointer to the C form of a value, for as long as the call lasts.
+// An argument of a C call.
+inline const gq_tensor* pointer_to(const gq_tensor& view) { return view.rank != 0 ? &view : nullptr; }
 template <class Value>
-class Argument {
- public:
-  explicit Argument(const Value& value) : converted_(to_c(value)) {}
-  const auto* get() const { return &converted_; }
-
- private:
-  decltype(to_c(std::declval<Value>())) converted_;
-};
-
-template <>
-class Argument<Tensor> {
- public:
-  explicit Argument(const Tensor& tensor) : view_(tensor.c_view()) {}
-  const gq_tensor* get() const { return view_; }
-
- private:
-  const gq_tensor* view_;
-};
+const Value* pointer_to(const Value& value) {
+  return &value;
+}
 
 template <class Function, class... Values>
 void call(Function function, const Values&... values) {
-  check(function(Argument<Values>(values).get()...));
+  check(function(pointer_to(to_c(values))...));
 }
 
 template <class Query, class... Values>
 MxPair allocate_pair(const Context& context, Query query, const Values&... values) {
   gq_mx_outputs out;
-  check(query(Argument<Values>(values).get()..., &out));
+  check(query(pointer_to(to_c(values))..., &out));
   return {{allocate(out.row_data, context), allocate(out.row_scales, context)},
           {allocate(out.col_data, context), allocate(out.col_scales, context)},
           allocate(out.padded_ends, context),
@@ -167,7 +153,7 @@ template <class Query, class... Values>
 Quantized allocate_side(const Context& context, Query query, const Values&... values) {
   gq_tensor data;
   gq_tensor scales;
-  check(query(Argument<Values>(values).get()..., &data, &scales));
+  check(query(pointer_to(to_c(values))..., &data, &scales));
   return {allocate(data, context), allocate(scales, context)};
 }
 

@@ -83,21 +83,35 @@ int64_t gq_tensor_bytes(const gq_tensor* tensor) { return tensor != nullptr ? ex
 
 gq_device gq_device_of(const void* address) { return device_of(address); }
 
-gq_status gq_gate_gelu_quant_outputs(const gq_tensor* x, const gq_tensor* scale,
-                                     const gq_gate_gelu_options* options, gq_tensor* out) {
-  return describe_outputs([&] { return presets::gate_gelu_quant(x, scale, options); }, out);
-}
+// Defines an operator's query and its call, from its inputs and their names.
+#define GQ_LIST(...) __VA_ARGS__
+#define GQ_OPERATOR(name, inputs, names, Out)                                      \
+  gq_status gq_##name##_outputs(GQ_LIST inputs, Out* out) {                        \
+    return describe_outputs([&] { return presets::name names; }, out);             \
+  }                                                                                \
+  gq_status gq_##name(GQ_LIST inputs, const Out* out, const gq_context* context) { \
+    return quantize([&] { return presets::name names; }, context, out);            \
+  }
+#define GQ_ROW_OPERATOR(name, inputs, names)                                           \
+  gq_status gq_##name##_outputs(GQ_LIST inputs, gq_tensor* data, gq_tensor* scales) {  \
+    return describe_outputs([&] { return presets::name names; }, data, scales);        \
+  }                                                                                    \
+  gq_status gq_##name(GQ_LIST inputs, In data, In scales, const gq_context* context) { \
+    return quantize([&] { return presets::name names; }, context, data, scales);       \
+  }
 
-gq_status gq_gate_gelu_quant(const gq_tensor* x, const gq_tensor* scale, const gq_gate_gelu_options* options,
-                             const gq_tensor* out, const gq_context* context) {
-  return quantize([&] { return presets::gate_gelu_quant(x, scale, options); }, context, out);
-}
-
-gq_status gq_swiglu_mx_quant_with_dual_axis_outputs(const gq_tensor* x, const gq_tensor* group_index,
-                                                    const gq_dual_axis_options* options, gq_mx_outputs* out) {
-  return describe_outputs([&] { return presets::swiglu_mx_quant_with_dual_axis(x, group_index, options); },
-                          out);
-}
+using In = const gq_tensor*;
+using GluIn = const gq_glu_options*;
+using MxIn = const gq_mx_options*;
+GQ_OPERATOR(gate_gelu_quant, (In x, In scale, const gq_gate_gelu_options* options), (x, scale, options),
+            gq_tensor)
+GQ_OPERATOR(swiglu_mx_quant_with_dual_axis, (In x, In group_index, const gq_dual_axis_options* options),
+            (x, group_index, options), gq_mx_outputs)
+GQ_OPERATOR(mx_quant, (In v, MxIn mx), (v, mx), gq_mx_outputs)
+GQ_OPERATOR(glu_mx_quant, (In x, GluIn glu, MxIn mx), (x, glu, mx), gq_mx_outputs)
+GQ_OPERATOR(glu_backward_mx_quant, (In grad, In x, GluIn glu, MxIn mx), (grad, x, glu, mx), gq_mx_outputs)
+GQ_ROW_OPERATOR(glu_quant, (In x, GluIn glu, const gq_glu_quant_options* options), (x, glu, options))
+GQ_ROW_OPERATOR(quant, (In v, const gq_glu_quant_options* options), (v, options))
 
 gq_status gq_swiglu_mx_quant_with_dual_axis_check(const gq_tensor* x, const gq_tensor* group_index,
                                                   const gq_dual_axis_options* options,
@@ -105,64 +119,6 @@ gq_status gq_swiglu_mx_quant_with_dual_axis_check(const gq_tensor* x, const gq_t
   return guarded([&] {
     Call(presets::swiglu_mx_quant_with_dual_axis(x, group_index, options)).check_outputs(by_role(out));
   });
-}
-
-gq_status gq_swiglu_mx_quant_with_dual_axis(const gq_tensor* x, const gq_tensor* group_index,
-                                            const gq_dual_axis_options* options, const gq_mx_outputs* out,
-                                            const gq_context* context) {
-  return quantize([&] { return presets::swiglu_mx_quant_with_dual_axis(x, group_index, options); }, context,
-                  out);
-}
-
-gq_status gq_mx_quant_outputs(const gq_tensor* v, const gq_mx_options* mx, gq_mx_outputs* out) {
-  return describe_outputs([&] { return presets::mx_quant(v, mx); }, out);
-}
-
-gq_status gq_mx_quant(const gq_tensor* v, const gq_mx_options* mx, const gq_mx_outputs* out,
-                      const gq_context* context) {
-  return quantize([&] { return presets::mx_quant(v, mx); }, context, out);
-}
-
-gq_status gq_glu_mx_quant_outputs(const gq_tensor* x, const gq_glu_options* glu, const gq_mx_options* mx,
-                                  gq_mx_outputs* out) {
-  return describe_outputs([&] { return presets::glu_mx_quant(x, glu, mx); }, out);
-}
-
-gq_status gq_glu_mx_quant(const gq_tensor* x, const gq_glu_options* glu, const gq_mx_options* mx,
-                          const gq_mx_outputs* out, const gq_context* context) {
-  return quantize([&] { return presets::glu_mx_quant(x, glu, mx); }, context, out);
-}
-
-gq_status gq_glu_backward_mx_quant_outputs(const gq_tensor* grad, const gq_tensor* x,
-                                           const gq_glu_options* glu, const gq_mx_options* mx,
-                                           gq_mx_outputs* out) {
-  return describe_outputs([&] { return presets::glu_backward_mx_quant(grad, x, glu, mx); }, out);
-}
-
-gq_status gq_glu_backward_mx_quant(const gq_tensor* grad, const gq_tensor* x, const gq_glu_options* glu,
-                                   const gq_mx_options* mx, const gq_mx_outputs* out,
-                                   const gq_context* context) {
-  return quantize([&] { return presets::glu_backward_mx_quant(grad, x, glu, mx); }, context, out);
-}
-
-gq_status gq_glu_quant_outputs(const gq_tensor* x, const gq_glu_options* glu,
-                               const gq_glu_quant_options* options, gq_tensor* data, gq_tensor* scales) {
-  return describe_outputs([&] { return presets::glu_quant(x, glu, options); }, data, scales);
-}
-
-gq_status gq_glu_quant(const gq_tensor* x, const gq_glu_options* glu, const gq_glu_quant_options* options,
-                       const gq_tensor* data, const gq_tensor* scales, const gq_context* context) {
-  return quantize([&] { return presets::glu_quant(x, glu, options); }, context, data, scales);
-}
-
-gq_status gq_quant_outputs(const gq_tensor* v, const gq_glu_quant_options* options, gq_tensor* data,
-                           gq_tensor* scales) {
-  return describe_outputs([&] { return presets::quant(v, options); }, data, scales);
-}
-
-gq_status gq_quant(const gq_tensor* v, const gq_glu_quant_options* options, const gq_tensor* data,
-                   const gq_tensor* scales, const gq_context* context) {
-  return quantize([&] { return presets::quant(v, options); }, context, data, scales);
 }
 
 gq_status gq_mx_dequantize(const gq_tensor* data, const gq_tensor* scales, const gq_mx_options* mx,

@@ -1,5 +1,5 @@
 #include "cpu/key_quantizer.h"
-#include "cpu/row_workers.h"
+#include "cpu/row_worker.h"
 #include "cpu/strip_worker.h"
 
 namespace gatequant::cpu {
@@ -47,8 +47,8 @@ void run_workers(const Kernels& kernels, const Plan& plan, const gq_context& con
 void quantize(const Kernels& kernels, const Plan& plan, const gq_context& context) {
   switch (plan.scheme.scale) {
     case ScaleKind::kPowerOfTwo: return run_workers<StripWorker<KeyQuantizer>>(kernels, plan, context);
-    case ScaleKind::kFloat: return run_workers<RowWorker>(kernels, plan, context);
-    case ScaleKind::kGiven: return run_workers<GivenScaleWorker>(kernels, plan, context);
+    case ScaleKind::kFloat:
+    case ScaleKind::kGiven: return run_workers<RowWorker>(kernels, plan, context);
   }
 }
 

@@ -1,0 +1,138 @@
+// For schemes whose rows are independent: each row goes from the input to its codes by itself, run by run.
+#pragma once
+
+#include "cpu/source_rows.h"
+#include "cpu/tiles.h"
+
+namespace gatequant::cpu {
+
+class RowWorker {
+ public:
+  // A longer row is made twice, once to find its scale, so that scratch memory stays fixed.
+  static constexpr int64_t kMaxKeptValues = 32 * int64_t{1024};
+
+  struct Scratch {
+    SourceRows::Scratch source;
+    alignas(kCacheLine) uint8_t run[kMaxRun * sizeof(float)];
+    alignas(kCacheLine) uint8_t kept[kMaxKeptValues * sizeof(float)];
+  };
+
+  static Tiling tiling(const Plan& plan, const Workers& /*workers*/) {
+    constexpr int64_t kTileValues = 16 * int64_t{1024};
+    const int64_t cols = std::max<int64_t>(plan.cols, 1);
+    return {std::max<int64_t>(kTileValues / cols, 1), plan.cols, measures_rows(plan) ? Tiling::kUncut : cols,
+            Walk::kAcross};
+  }
+
+  RowWorker(const Kernels& kernels, const Plan& plan, bool stream, Scratch& scratch)
+      : kernels_(kernels),
+        plan_(plan),
+        scratch_(scratch),
+        source_(kernels, plan, false, scratch.source),
+        dtype_(plan.source.col_factors != nullptr ? Dtype::kFloat32 : plan.source.dtype),
+        encode_(kernels.scaled_loop(dtype_, plan.scheme.element)),
+        under_given_scales_(kernels.given_scale_loop(plan.source)),
+        stream_(stream) {}
+
+  void run(const Tiles& tiles, int64_t index) {
+    const Tile tile = tiles[index];
+    for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+      if (measures_rows(plan_)) measure_row(row);
+      for (int64_t col = tile.col; col < tile.col + tile.cols; col += kMaxRun) {
+        const int64_t count = std::min(kMaxRun, tile.col + tile.cols - col);
+        plan_.scheme.scale == ScaleKind::kGiven ? quantize_under_given_scales({row, col}, count)
+                                                : quantize_run({row, col}, count);
+      }
+    }
+  }
+
+  void finish() {}
+
+ private:
+  static bool measures_rows(const Plan& plan) {
+    return plan.scheme.scale == ScaleKind::kFloat && plan.scheme.block == kWholeRow;
+  }
+
+  // A row or more further down, unless that is too far ahead to stay in L2.
+  Position later_than(Position now) const {
+    if (plan_.cols > 16 * kLookahead) return {now.row, std::min(now.col + kLookahead, plan_.cols)};
+    return {std::min(now.row + rows_ahead_, plan_.rows - 1), now.col};
+  }
+
+  void quantize_under_given_scales(Position first, int64_t count) const {
+    const Source& source = plan_.source;
+    OperandReader& reader = scratch_.source.reader;
+    uint8_t* out = plan_.row.data.line(first.row) + first.col;
+    const bool is_short = count < kMinRun;
+    // A last batch that overlaps the one before would not be aligned.
+    const bool stream = stream_ && is_line_aligned(plan_.row.data) && plan_.cols % kCacheLine == 0;
+    under_given_scales_(source.glu, reader.read(kernels_, source, first, count, later_than(first)),
+                        std::max(count, kMinRun),
+                        {reader.read_factors(source.col_factors, first.col, count), source.clamp,
+                         is_short ? scratch_.run : out, stream});
+    if (is_short) std::copy_n(scratch_.run, count, out);
+  }
+
+  void measure_row(int64_t row) {
+    uint32_t amax = 0;
+    for (int64_t col = 0; col < plan_.cols; col += kMaxRun) {
+      const int64_t count = std::min(kMaxRun, plan_.cols - col);
+      uint32_t run_amax = 0;
+      kernels_.measure_blocks(dtype_, values({row, col}, count, false), count, kMaxRun, &run_amax);
+      amax = std::max(amax, run_amax);
+    }
+    std::ranges::fill(row_scale_, reinterpret_cast<float*>(plan_.row.scales)[row] =
+                                      float_scale(plan_.scheme.element, amax));
+  }
+
+  void quantize_run(Position first, int64_t count) {
+    const uint8_t* run = values(first, count, keeps_rows_);
+    float* scales = row_scale_;
+    if (!measures_rows(plan_)) {
+      uint32_t amax[kMaxRun / kFloatBlock];
+      kernels_.measure_blocks(dtype_, run, count, kFloatBlock, amax);
+      scales = reinterpret_cast<float*>(plan_.row.scales) + first.row * plan_.row.scales_per_row +
+               first.col / kFloatBlock;
+      for (int64_t i = 0; i * kFloatBlock < count; ++i)
+        scales[i] = float_scale(plan_.scheme.element, amax[i]);
+    }
+    encode_({run, count, scales, source_.deferred(later_than(first), count),
+             plan_.row.data.line(first.row) + first.col, stream_});
+  }
+
+  // A run's values, then zeros to a whole step. A plain matrix is read where it lies.
+  const uint8_t* values(Position first, int64_t count, bool already_kept) const {
+    const Source& source = plan_.source;
+    const int64_t size = byte_size(dtype_);
+    const bool in_place = source.kind == SourceKind::kMatrix && count % kStepValues == 0;
+    const uint8_t* input =
+        in_place ? source.gate.line(first.row) + first.col * byte_size(source.dtype) : scratch_.run;
+    if (in_place && source.col_factors == nullptr) return input;
+    uint8_t* kept = scratch_.kept + (keeps_rows_ ? first.col * size : 0);
+    if (already_kept) return kept;
+    if (!in_place)
+      source_.make(
+          {first, count, {source.col_factors != nullptr ? scratch_.run : kept, nullptr}, later_than(first)});
+    if (source.col_factors != nullptr) {
+      kernels_.multiply(source.dtype, input,
+                        scratch_.source.reader.read_factors(source.col_factors, first.col, count),
+                        std::max(count, kMinRun), reinterpret_cast<float*>(kept));
+    }
+    std::fill(kept + count * size, kept + pad_to(count, kStepValues) * size, 0);
+    return kept;
+  }
+
+  const Kernels& kernels_;
+  const Plan& plan_;
+  Scratch& scratch_;
+  SourceRows source_;
+  Dtype dtype_;  // of the values, after the column factors
+  ScaledLoop encode_;
+  GivenScaleLoop under_given_scales_;
+  bool stream_;
+  bool keeps_rows_ = measures_rows(plan_) && plan_.cols <= kMaxKeptValues;
+  int64_t rows_ahead_ = ceil_div(kLookahead, std::max<int64_t>(plan_.cols, 1));
+  float row_scale_[kMaxRun / kFloatBlock];  // once for each block of a run
+};
+
+}  // namespace gatequant::cpu
