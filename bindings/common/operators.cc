@@ -12,13 +12,6 @@ using Fields = std::vector<Field>;
 
 #define GQ_AT(member) [](Options& options) -> Field::Place { return &options.member; }
 
-template <class Values>
-std::vector<Word> words_for(const Values& values) {
-  std::vector<Word> words;
-  for (const auto value : values) words.push_back({word_for(value), static_cast<int32_t>(value)});
-  return words;
-}
-
 template <class Enum>
 std::vector<Word> words_for() {
   std::vector<Word> words;
@@ -87,7 +80,7 @@ std::array<Operator, kOperatorCount> make_operators() {
       unused_rows,
   };
   const Fields row{
-      {kText, "fmt", "'int8'", GQ_AT(row.fmt), words_for(kRowElements)},
+      {kText, "fmt", "'int8'", GQ_AT(row.fmt), {{"int8", GQ_INT8}, {"e4m3", GQ_E4M3}}},
       {kInteger, "block", "None", GQ_AT(row.block)},
       {kDense, "smooth", "None", GQ_AT(row.smooth)},
   };
@@ -97,7 +90,7 @@ std::array<Operator, kOperatorCount> make_operators() {
       {kSize, "rows", "", GQ_AT(values.shape[0])},
       {kSize, "cols", "", GQ_AT(values.shape[1])},
       fmt,
-      {kText, "axis", "'row'", GQ_AT(mx.axes), words_for(std::array{Axes::kRow, Axes::kCol})},
+      {kText, "axis", "'row'", GQ_AT(mx.axes), {{"row", GQ_AXES_ROW}, {"col", GQ_AXES_COL}}},
       layout,
       group_ends,
       {kText, "dtype", "'float32'", GQ_AT(values.dtype), words_for<Dtype>()},

@@ -6,7 +6,6 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   ../common/copy.cc
   ../common/operators.cc
   ../common/run.cc
-  ../torch/abi.cc
   ../torch/library.cc
   ../torch/torch_host.cc
   describe.cc

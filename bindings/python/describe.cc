@@ -4,7 +4,7 @@
 #include "ops/error.h"
 #include "ops/shapes.h"
 #include "python/module.h"
-#include "torch/dtypes.h"
+#include "torch/abi.h"
 
 namespace gatequant::bindings {
 namespace {
@@ -33,7 +33,7 @@ void append(nb::list& outputs, const char* role, const OutputShape<Size>& shape)
   if (shape.rank == 0) return;
   nb::list sizes;
   for (int dim = 0; dim < shape.rank; ++dim) sizes.append(shape.dims.at(static_cast<size_t>(dim)).number);
-  outputs.append(nb::make_tuple(role, torch::kDtypes.at(torch::dtype_index(shape.dtype)).name, sizes,
+  outputs.append(nb::make_tuple(role, torch::kDtypes.at(torch::dtype_index(shape.dtype)).second, sizes,
                                 shape.column_major));
 }
 

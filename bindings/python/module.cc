@@ -48,9 +48,10 @@ void define_module(nb::module_& module) {
   nb::register_exception_translator(translate);
 
   module.attr("version") = GATEQUANT_VERSION;
-  module.def("cpu_isa", [] { return chosen_isa().name; });
-  module.def("built_with_cuda", gq_built_with_cuda);
-  module.def("default_workers", gq_default_workers);
+  module.def(
+      "cpu_isa", [] { return chosen_isa().name; }, "The instruction set in use. GATEQUANT_ISA caps it.");
+  module.def("built_with_cuda", gq_built_with_cuda, "Whether this build can take CUDA tensors.");
+  module.def("default_workers", gq_default_workers, "The most threads that a call on NumPy arrays uses.");
   module.def("register_torch_operators", torch::register_operators);
   module.def("begin_torch_call", begin_torch_call);
   module.def("take_torch_failure", take_torch_failure);

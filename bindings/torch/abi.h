@@ -5,7 +5,11 @@
 // NumPy alone, CPU-only torch and CUDA torch.
 #pragma once
 
-#include "torch/dtypes.h"
+#include <algorithm>
+#include <array>
+
+#include "common/host.h"
+#include "ops/error.h"
 
 struct AtenTensorOpaque;
 struct StableListOpaque;
@@ -65,7 +69,22 @@ using Text = const char*;
   X(torch_, delete_list, Error(List)) \
   X(torch_, get_num_threads, Error(uint32_t*)) \
   X(torch_, parallel_for, Error(int64_t begin, int64_t end, int64_t grain, RangeTask, void* data))
+
+// torch's names for the library's dtypes, and for others that error messages may meet.
+inline constexpr auto kDtypes = std::to_array<std::pair<gq_dtype, Text>>({
+    {GQ_BFLOAT16, "bfloat16"}, {GQ_FLOAT16, "float16"}, {GQ_FLOAT32, "float32"},
+    {GQ_E8M0, "float8_e8m0fnu"}, {GQ_E4M3, "float8_e4m3fn"}, {GQ_E5M2, "float8_e5m2"},
+    {GQ_E2M1, "float4_e2m1fn_x2"}, {kUint8, "uint8"}, {GQ_E1M2, "uint8"},
+    {GQ_INT8, "int8"}, {GQ_INT32, "int32"}, {GQ_INT64, "int64"},
+    {kForeign, "bool"}, {kForeign, "int16"}, {kForeign, "uint16"}, {kForeign, "uint32"}, {kForeign, "uint64"},
+    {kForeign, "float64"}, {kForeign, "complex64"}, {kForeign, "complex128"},
+    {kForeign, "float8_e4m3fnuz"}, {kForeign, "float8_e5m2fnuz"}});
 // clang-format on
+
+inline size_t dtype_index(gq_dtype code) {
+  return static_cast<size_t>(std::ranges::find(kDtypes, code, &std::pair<gq_dtype, Text>::first) -
+                             kDtypes.begin());
+}
 
 struct Abi {
 #define GQ_TORCH_POINTER(prefix, name, ...) std::add_pointer_t<__VA_ARGS__> name;
@@ -77,12 +96,10 @@ struct Abi {
   std::array<int32_t, kDtypes.size()> dtypes;  // torch's numbers for kDtypes
 };
 
-extern Abi abi;
+inline Abi abi{};  // filled in by register_operators()
 
-// Fills in `abi`. `extension` is the path of torch._C, which must be loaded.
-void load_abi(const char* extension);
-
-// Throws if one of torch's functions failed.
-void succeed(Error error, const char* doing);
+inline void succeed(Error error, const char* doing) {
+  if (error != 0) fail(GQ_SYSTEM_ERROR, "", "torch failed to ", doing);
+}
 
 }  // namespace gatequant::bindings::torch

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/operators.h"
-#include "ops/error.h"
 #include "torch/abi.h"
 
 namespace gatequant::bindings::torch {

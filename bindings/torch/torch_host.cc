@@ -26,9 +26,10 @@ T read(Error (*get)(Handle, T*), Handle handle) {
   return value;
 }
 
-DtypeEntry entry_for(int32_t torch_dtype) {
+std::pair<gq_dtype, Text> entry_for(int32_t torch_dtype) {
   const auto index = static_cast<size_t>(std::ranges::find(abi.dtypes, torch_dtype) - abi.dtypes.begin());
-  return index < kDtypes.size() ? kDtypes[index] : DtypeEntry{kForeign, "unknown to gatequant"};
+  return index < kDtypes.size() ? kDtypes[index]
+                                : std::pair<gq_dtype, Text>{kForeign, "unknown to gatequant"};
 }
 
 int32_t torch_dtype(gq_dtype dtype) { return abi.dtypes.at(dtype_index(dtype)); }
@@ -54,7 +55,7 @@ Array view_of(const char* name, Tensor tensor, bool written) {
   require(device_type == abi.cpu || device_type == abi.cuda, name, " must be on the CPU or a CUDA device");
   Array array{.handle = tensor,
               .data = nullptr,
-              .dtype = entry_for(dtype).code,
+              .dtype = entry_for(dtype).first,
               .device = device_type == abi.cpu ? gq_device{GQ_CPU, 0}
                                                : gq_device{GQ_CUDA, read(abi.get_device_index, tensor)},
               .item_bytes = item_bytes,
@@ -136,7 +137,7 @@ class TorchHost final : public Host {
   }
 
   std::string dtype_name(const Array& array) override {
-    return entry_for(read(abi.get_dtype, static_cast<Tensor>(array.handle))).name;
+    return entry_for(read(abi.get_dtype, static_cast<Tensor>(array.handle))).second;
   }
 
   void hand_over(Slot* stack, bool as_list) {

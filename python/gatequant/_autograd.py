@@ -1,17 +1,15 @@
 """Quantizing has no derivative, so a backward pass that reaches a result raises."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 _MESSAGE = (
     "a gradient reached one of gatequant's quantized results, which have no derivative. "
@@ -77,19 +75,19 @@ def tie(outputs: list[Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tied
 
 
-def _below_autograd(op: "OpOverload", keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+def _below_autograd(op: OpOverload, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
-def kernel(op: "OpOverload", keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+def kernel(op: OpOverload, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
     result = _below_autograd(op, keys, *arguments)
     if not (inputs := tracked(arguments)):
         return result
     return tie([result], inputs)[0] if isinstance(result, Tensor) else type(result)(tie(list(result), inputs))
 
 
-def into_kernel(op: "OpOverload", keys: torch.DispatchKeySet, out: list[Tensor], *arguments: Any) -> None:
+def into_kernel(op: OpOverload, keys: torch.DispatchKeySet, out: list[Tensor], *arguments: Any) -> None:
     # An earlier result may be overwritten. Any other history would give a stale gradient.
     if any(tensor._is_view() or not hasattr(tensor.grad_fn, "traced_inputs") for tensor in tracked(out)):
         raise ValueError("out requires grad, but has no derivative: use torch.no_grad(), or see fake_quant")
@@ -102,7 +100,7 @@ def into_kernel(op: "OpOverload", keys: torch.DispatchKeySet, out: list[Tensor],
             tie([tensor], [tensor, *inputs])
 
 
-def version_kernel(op: "OpOverload", keys: torch.DispatchKeySet, out: list[Tensor], *arguments: Any) -> None:
+def version_kernel(op: OpOverload, keys: torch.DispatchKeySet, out: list[Tensor], *arguments: Any) -> None:
     """Lets autograd notice that a tensor which it saved has been overwritten."""
     with torch._C._AutoDispatchBelowADInplaceOrView():
         op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, out, *arguments)

@@ -30,20 +30,19 @@ def describe(operator: str, arguments: dict[str, Any]) -> Description:
     return Description([Output(*output) for output in outputs], *rest)
 
 
-_places: dict[tuple[object, ...], dict[str, int]] = {}
+_roles: dict[tuple[object, ...], tuple[str, ...]] = {}
 
 
-def mx_places(operator: str, fmt: str, axes: str, layout: str, grouped: bool, weighted: bool) -> dict[str, int]:
-    """Where each role is among an MX operator's outputs."""
+def mx_roles(operator: str, fmt: str, axes: str, layout: str, grouped: bool, weighted: bool) -> tuple[str, ...]:
+    """What each of an MX operator's outputs is for."""
     key = (operator, fmt, axes, layout, grouped, weighted)
-    if (places := _places.get(key)) is None:
-        array = np.empty((0, 0))
+    if (roles := _roles.get(key)) is None:
         present = {"v": True, "x": True, "group_ends": grouped, "row_weight": weighted}
-        arguments = {name: array for name in present if present[name]} | {"fmt": fmt, "axes": axes, "layout": layout}
-        outputs = describe(operator, arguments).outputs
-        places = _places[key] = {output.role: place for place, output in enumerate(outputs)}
-    return places
+        arrays = {name: np.empty((0, 0)) for name in present if present[name]}
+        outputs = describe(operator, arrays | {"fmt": fmt, "axes": axes, "layout": layout}).outputs
+        roles = _roles[key] = tuple(output.role for output in outputs)
+    return roles
 
 
 # As torch.compiler.assume_constant_result does, which would import the compiler.
-mx_places._dynamo_marked_constant = True  # type: ignore[attr-defined]
+mx_roles._dynamo_marked_constant = True  # type: ignore[attr-defined]

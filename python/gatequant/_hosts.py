@@ -41,7 +41,7 @@ def ends_like(ends: Any, matrix: Any) -> Any:
     if not isinstance(ends, (list, tuple, range)):
         return ends
     if not WHY_NO_TORCH and isinstance(matrix, _torch.Tensor):
-        return _torch.ends_from_list(ends, matrix)
+        return _torch.torch.tensor(ends, dtype=None if ends else _torch.torch.int64, device=matrix.device)
     return np.array(ends, None if ends else np.int64)
 
 

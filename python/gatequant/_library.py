@@ -3,15 +3,13 @@
 import sys
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from gatequant import _autograd, _native
 from gatequant._describe import describe
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 _native.register_torch_operators(torch._C.__file__)
 
@@ -19,13 +17,13 @@ OPERATORS = {name: getattr(torch.ops.gatequant, name).default for name in _nativ
 OPERATORS_INTO = {name: getattr(torch.ops.gatequant, f"{name}_into").default for name in OPERATORS}
 
 
-def named_arguments(op: "OpOverload", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument by name, in order: the dispatcher leaves out those that equal their defaults."""
     defaults = {parameter.name: parameter.default_value for parameter in op._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
-def as_returned(op: "OpOverload", outputs: list[Any]) -> Any:
+def as_returned(op: OpOverload, outputs: list[Any]) -> Any:
     """Outputs in the form that the schema promises: a tensor, a tuple or a list."""
     if len(op._schema.returns) > 1:
         return tuple(outputs)
@@ -43,7 +41,7 @@ def _work_round_inductor(tensors: list[torch.Tensor], into: bool) -> None:
         raise RuntimeError("out is given, but Inductor needs torch 2.16 or later to compile that for E8M0 scales")
 
 
-def _fake_kernel(op: "OpOverload", *args: Any, **kwargs: Any) -> Any:
+def _fake_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     arguments = named_arguments(op, args, kwargs)
     named = [*arguments.items(), *(("out", output) for output in arguments.get("out", ()))]
     (first, leader), *_ = tensors = [(name, t) for name, t in named if isinstance(t, torch.Tensor)]

@@ -5,17 +5,15 @@ Each takes torch tensors or NumPy arrays and returns the same kind. `x` is [M, 2
 overwritten.
 """
 
-import math
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from gatequant import _native
-from gatequant._describe import mx_places
-from gatequant._hosts import ends_like, format_name, is_exporting, run
-from gatequant._results import Array, DualAxis, Layout, MxPair, MxTensor, ScaledRows
+from gatequant._hosts import ends_like, format_name, run
+from gatequant._pairs import run_mx
+from gatequant._results import Array, DualAxis, Layout, MxPair, ScaledRows
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "relu2"]
 Gate: TypeAlias = Literal["left", "right", "interleaved"]
@@ -24,14 +22,6 @@ ScaleRule: TypeAlias = Literal["rceil", "floor", "ceil", "even"]
 Rounding: TypeAlias = Literal["rint", "floor", "round"]
 
 _SEQUENCES = (tuple, list)
-_ARRAY_OF_ROLE = {
-    "row_data": attrgetter("row.data"),
-    "row_scales": attrgetter("row.scales"),
-    "col_data": attrgetter("col.data"),
-    "col_scales": attrgetter("col.scales"),
-    "padded_ends": attrgetter("col.group_ends"),
-    "row_weight_grad": attrgetter("row_weight_grad"),
-}
 
 
 def gate_gelu_quant(
@@ -50,9 +40,7 @@ def gate_gelu_quant(
     if clamp_value is None:
         clamp_value = 128.0
     elif constrain is None:
-        raise ValueError(
-            f"clamp_value is {clamp_value}, but constrain is left out: pass True to clamp, or False not to"
-        )
+        raise ValueError(f"clamp_value is {clamp_value}, but constrain is left out: pass True, or False")
     gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
     arguments = (gates, scale, constrain, clamp_value, approximate, up)
     result: Array = run("gate_gelu_quant", arguments, None if out is None else [out])
@@ -84,10 +72,7 @@ def swiglu_mx_quant_with_dual_axis(
     if group_index is not None:
         group_index = ends_like(group_index, gates)
     arguments = (gates, group_index, activate_left, round_mode, scale_alg, dst_type, max_dtype_value, up)
-    if out is None:
-        return DualAxis(*run("swiglu_mx_quant_with_dual_axis", arguments, None))
-    run("swiglu_mx_quant_with_dual_axis", arguments, _several(out))
-    return DualAxis(*out)
+    return DualAxis(*_run_several("swiglu_mx_quant_with_dual_axis", arguments, out))
 
 
 def mx_quant(
@@ -109,7 +94,7 @@ def mx_quant(
     one that scaled matrix products take.
     """
     mx = (fmt, axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
-    return _run_mx("mx_quant", (v,), (), v, 2, False, mx, out)
+    return run_mx("mx_quant", (v,), mx, (), False, out)
 
 
 def glu_mx_quant(
@@ -137,7 +122,7 @@ def glu_mx_quant(
     gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
     inputs = (gates, activation, gate, alpha, limit, up_bias, row_weight)
     mx = (fmt, axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
-    return _run_mx("glu_mx_quant", inputs, (up,), gates, 1 if up is None else 2, False, mx, out)
+    return run_mx("glu_mx_quant", inputs, mx, (up,), False, out)
 
 
 def glu_backward_mx_quant(
@@ -166,7 +151,7 @@ def glu_backward_mx_quant(
     gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
     inputs = (grad, gates, activation, gate, alpha, limit, up_bias, row_weight)
     mx = (fmt, axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
-    return _run_mx("glu_backward_mx_quant", inputs, (up,), grad, 4, row_weight is not None, mx, out)
+    return run_mx("glu_backward_mx_quant", inputs, mx, (up,), row_weight is not None, out)
 
 
 def glu_quant(
@@ -189,10 +174,7 @@ def glu_quant(
     """
     gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
     arguments = (gates, activation, gate, alpha, limit, up_bias, row_weight, format_name(fmt), block, smooth, up)
-    if out is None:
-        return ScaledRows(*run("glu_quant", arguments, None))
-    run("glu_quant", arguments, _several(out))
-    return ScaledRows(*out)
+    return ScaledRows(*_run_several("glu_quant", arguments, out))
 
 
 def quant(
@@ -204,8 +186,7 @@ def quant(
     out: Sequence[Array] | None = None,
 ) -> ScaledRows[Array]:
     """`glu_quant` with no activation."""
-    arrays = run("quant", (v, format_name(fmt), block, smooth), None if out is None else _several(out))
-    return ScaledRows(*(arrays if out is None else out))
+    return ScaledRows(*_run_several("quant", (v, format_name(fmt), block, smooth), out))
 
 
 def _halves(x: Sequence[Any]) -> Sequence[Any]:
@@ -223,82 +204,10 @@ def _dst_type_number(dst_type: object) -> int:
     return _native.mx_formats[name]
 
 
-def _several(out: object) -> list[Any]:
+def _run_several(operator: str, arguments: tuple[Any, ...], out: Sequence[Any] | None) -> Any:
+    if out is None:
+        return run(operator, arguments, None)
     if not isinstance(out, _SEQUENCES):
         raise TypeError(f"out is of type {type(out).__name__}, but must be a tuple of the call's outputs")
-    return list(out)
-
-
-def _arrays_of(pair: MxPair[Any], places: dict[str, int]) -> list[Any]:
-    """A pair's memory, in the order of the operator's outputs."""
-    if not isinstance(pair, MxPair):
-        raise TypeError(f"out is of type {type(pair).__name__}, but must be an MxPair")
-    held = (pair.row is not None, pair.col is not None, pair.row_weight_grad is not None)
-    if held != ("row_data" in places, "col_data" in places, "row_weight_grad" in places):
-        raise ValueError(f"out has other sides than this call's outputs, which are {', '.join(places)}")
-    return [_ARRAY_OF_ROLE[role](pair) for role in places]
-
-
-def _redescribe(side: MxTensor[Any], now: MxTensor[Any], exporting: bool) -> None:
-    """Overwritten memory may now hold other groups, or another format of the same size."""
-    if not exporting:
-        side.shape, side.fmt, side.axis, side.layout = now.shape, now.fmt, now.axis, now.layout
-        side.group_ends, side.unpadded_ends, side.allow_unused_rows = (
-            now.group_ends,
-            now.unpadded_ends,
-            now.allow_unused_rows,
-        )
-        return
-    # An exported program can change its arguments' tensors, and nothing else of them.
-    for name in ("shape", "fmt", "axis", "layout", "allow_unused_rows", "group_ends", "unpadded_ends"):
-        old, new = getattr(side, name), getattr(now, name)
-        if getattr(old, "shape", old) != getattr(new, "shape", new):
-            raise ValueError(f"out has another {name} than this call's result, which an exported program cannot change")
-        if hasattr(new, "shape") and old is not new:
-            old.copy_(new)
-
-
-def _run_mx(
-    operator: str,
-    inputs: tuple[object, ...],
-    appended: tuple[object, ...],
-    matrix: Any,
-    halves: int,
-    weighted: bool,
-    mx: tuple[Any, ...],
-    out: MxPair[Any] | None,
-) -> MxPair[Any]:
-    """The quantized matrix has `matrix`'s rows, and `halves` times half its width."""
-    fmt, axes, scale_rule, rounding, layout, given_ends, allow_unused_rows = mx
-    fmt = format_name(fmt)
-    ends = (
-        None if given_ends is None else ends_like(given_ends, matrix)
-    )  # torch 2.11 cannot export a parameter's own None
-    arguments = (*inputs, fmt, axes, scale_rule, rounding, layout, ends, *appended, allow_unused_rows)
-    places = mx_places(operator, fmt, axes, layout, ends is not None, weighted)
-    if out is None:
-        arrays = run(operator, arguments, None)
-    else:
-        arrays = _arrays_of(out, places)
-        run(operator, arguments, arrays)
-
-    if ends is not None and ends is given_ends:  # the caller may go on to change them
-        ends = ends.copy() if isinstance(ends, np.ndarray) else ends.clone()
-    sizes = matrix.shape  # slicing a torch.Size is slow enough to show in a small call
-    shape = (sizes[0] if len(sizes) == 2 else math.prod(sizes[:-1]), sizes[-1] * halves // 2)
-    row = col = None
-    if "row_data" in places:
-        data, scales = arrays[places["row_data"]], arrays[places["row_scales"]]
-        row = MxTensor(data, scales, shape, fmt, "row", layout, ends, None, allow_unused_rows)
-    if "col_data" in places:
-        data, scales = arrays[places["col_data"]], arrays[places["col_scales"]]
-        col = MxTensor(data, scales, shape, fmt, "col", layout, ends, None, allow_unused_rows)
-        if "padded_ends" in places:
-            col.group_ends, col.unpadded_ends = arrays[places["padded_ends"]], ends
-    if out is None:
-        return MxPair(row, col, arrays[places["row_weight_grad"]] if weighted else None)
-    exporting = is_exporting()
-    for side, now in ((out.row, row), (out.col, col)):
-        if side is not None and now is not None:
-            _redescribe(side, now, exporting)
+    run(operator, arguments, list(out))
     return out

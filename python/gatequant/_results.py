@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-from gatequant._describe import mx_places
+from gatequant._describe import mx_roles
 from gatequant._hosts import dtype_name, format_name, run
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class MxTensor(Generic[Array]):
         fmt, axis, layout = format_name(self.fmt), self.axis, self.layout
         ends = self.group_ends if self.unpadded_ends is None else self.unpadded_ends
         unsure = ends is not None and self.unpadded_ends is None and axis == "col"
-        if unsure and "padded_ends" in mx_places("mx_quant", fmt, axis, layout, True, False):
+        if unsure and "padded_ends" in mx_roles("mx_quant", fmt, axis, layout, True, False):
             raise ValueError(f"unpadded_ends is None, but the {layout} layout's column side needs it beside group_ends")
         allowed = self.allow_unused_rows
         arguments = (self.data, self.scales, rows, cols, fmt, axis, layout, ends, dtype_name(dtype), allowed)
@@ -80,10 +80,7 @@ class MxTensor(Generic[Array]):
         """
         from gatequant._torchao import convert
 
-        grouped = self.group_ends is not None
-        return convert(
-            self.data, self.scales, self._matrix(), format_name(self.fmt), self.axis, self.layout, grouped, dtype
-        )
+        return convert(self, self._matrix(), format_name(self.fmt), dtype)
 
 
 @dataclass(slots=True, eq=False)

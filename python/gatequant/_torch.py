@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from gatequant import _native
 from gatequant._library import OPERATORS, OPERATORS_INTO
 
-__all__ = ["Tensor", "ends_from_list", "is_exporting", "run"]
+__all__ = ["Tensor", "is_exporting", "run", "torch"]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -50,10 +50,6 @@ def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Tensor] | None)
         return op(*arguments)
     except RuntimeError as error:
         raise _with_its_kind(error, op, arguments) from None
-
-
-def ends_from_list(ends: Sequence[int], matrix: Tensor) -> Tensor:
-    return torch.tensor(ends, dtype=None if ends else torch.int64, device=matrix.device)
 
 
 def _refuse_learned_options(op: Any, arguments: tuple[Any, ...]) -> None:

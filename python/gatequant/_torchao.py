@@ -20,22 +20,14 @@ def _transposed(codes: torch.Tensor, packed: bool) -> torch.Tensor:
     return (columns[:, 0::2] | columns[:, 1::2] << 4).contiguous()
 
 
-def convert(
-    data: Any,
-    scales: Any,
-    shape: tuple[int, int],
-    fmt: str,
-    axis: str,
-    layout: str,
-    grouped: bool,
-    dtype: torch.dtype | None,
-) -> torch.Tensor:
+def convert(mx: Any, shape: tuple[int, int], fmt: str, dtype: torch.dtype | None) -> torch.Tensor:
+    data, scales, axis = mx.data, mx.scales, mx.axis
     if not isinstance(data, torch.Tensor):
         raise TypeError(f"data is of type {type(data).__name__}, but torchao takes torch tensors")
     if fmt == "e1m2":
         raise ValueError('fmt is "e1m2", but torchao has no such format')
-    side = describe("mx_quant", {"v": torch.empty(shape, device="meta"), "fmt": fmt, "axes": axis, "layout": layout})
-    if grouped and (axis == "col" or side.swizzled):
+    side = describe("mx_quant", {"v": torch.empty(shape, device="meta"), "fmt": fmt, "axes": axis, "layout": mx.layout})
+    if mx.group_ends is not None and (axis == "col" or side.swizzled):
         raise ValueError("group_ends shapes this tensor's scales, but torchao's MXTensor has no groups")
     lines, length = shape if axis == "row" else shape[::-1]
     if length % _BLOCK:

@@ -6,18 +6,16 @@ any other placement the inputs are replicated first. Either way the result is th
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from gatequant import _autograd, _library
 from gatequant._describe import Description, describe
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 __all__ = ["paired_columns"]
 
@@ -119,7 +117,7 @@ def _local_ends(ends: torch.Tensor, matrix: DTensor, splits: list[_Split], rows:
     return ends
 
 
-def _run(_: type, op: "OpOverload", types: object, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+def _run(_: type, op: OpOverload, types: object, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     arguments = _library.named_arguments(op, args, kwargs or {})
     if "out" in arguments:
         raise TypeError("out is given, but cannot be used with DTensors")
@@ -159,7 +157,7 @@ def _run(_: type, op: "OpOverload", types: object, args: tuple[Any, ...], kwargs
     return _library.as_returned(op, outputs)
 
 
-def _refuse_gradient(_: type, op: "OpOverload", types: object, args: tuple[Any, ...], kwargs: object) -> DTensor:
+def _refuse_gradient(_: type, op: OpOverload, types: object, args: tuple[Any, ...], kwargs: object) -> DTensor:
     grads, like = args
     zeros = op([grad.to_local() for grad in grads], like.to_local())
     return DTensor.from_local(zeros, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
