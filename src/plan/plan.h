@@ -18,7 +18,11 @@ struct Lines {
 using InLines = Lines<const uint8_t>;
 using OutLines = Lines<uint8_t>;
 
-enum class SourceKind : uint8_t { kMatrix, kGlu, kGluBackward };
+#define GQ_SOURCE_KINDS(X)        \
+  X(matrix, 0, kMatrix, "matrix") \
+  X(glu, 1, kGlu, "glu")          \
+  X(glu_backward, 2, kGluBackward, "glu_backward")
+GQ_DEFINE_CHOICES(SourceKind, GQ_SOURCE_KINDS)
 
 // Where the [rows, cols] matrix that a call quantizes comes from.
 struct Source {
