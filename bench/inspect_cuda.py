@@ -21,14 +21,15 @@ MOST_PER_VALUE = 40
 class Path:
     title: str
     kernel: str  # part of a mangled name
-    work: list[tuple[str, int]]  # what one thread must do for a tile, in order: an opcode pattern and a count
+    work: list[tuple[str, int]]  # what one thread must do for a tile, in order: a pattern and a count
 
 
 LOADS = (r"LDGSTS\S*\.128", 8)
 DIVISIONS = (r"MUFU\.RCP", VALUES_PER_THREAD)
+GELU_TANH = (r"FFMA.*-2\.3022", 8)  # a constant that only its recipe has
 BARRIER = (r"BAR\.", 1)
 SCALES = [BARRIER, (r"STG\.E\.U8", 2), BARRIER]
-DUAL_AXIS = "mx_kernelILNS_5DtypeE3ELNS_5StageE1E"
+DUAL_AXIS = "mx_kernelILNS_5DtypeE3ELNS_10SourceKindE1E"
 PATHS = [
     Path(
         "bfloat16 SwiGLU, E4M3, both axes",
@@ -40,13 +41,17 @@ PATHS = [
         DUAL_AXIS,
         [LOADS, DIVISIONS, *SCALES, *[(r"F2FP\.F16", 8), (r"STG\.E\.64", 1)] * 4, BARRIER],
     ),
-    Path("float16 GeGLU, INT8", "gate_gelu_kernelILNS_5DtypeE2E", [LOADS, *[(r"F2IP", 4), (r"STG\.E\.64", 1)] * 4]),
+    Path(
+        "float16 GeGLU, INT8",
+        "row_tile_kernelILNS_5DtypeE2ELNS_9ScaleKindE2E",
+        [LOADS, *[GELU_TANH, (r"F2IP", 4), (r"STG\.E\.64", 1)] * 4],
+    ),
 ]
 
 
 @dataclass
 class Instruction:
-    opcode: str
+    operation: str
     text: str
     successors: list[int]
 
@@ -64,7 +69,7 @@ def parse(disassembly: str) -> list[Instruction]:
         successors = [] if always and kind in ("BRA", "CALL", "EXIT", "RET") else [index + 1]
         if kind == "BRA":
             successors.append(int(operands.split()[-1], 16) // 16)
-        code.append(Instruction(opcode, f"{index * 16:05x} {predicate:6}{opcode}{operands}", successors))
+        code.append(Instruction(opcode + operands, f"{index * 16:05x} {predicate:6}{opcode}{operands}", successors))
     return code
 
 
@@ -75,7 +80,7 @@ def shortest_walk(code: list[Instruction], work: list[tuple[str, int]]) -> list[
     seen = set()
     while queue:
         at, done, walk = queue.popleft()
-        done += steps[done].match(code[at].opcode) is not None
+        done += steps[done].match(code[at].operation) is not None
         if done == len(steps):
             return walk
         for following in code[at].successors:

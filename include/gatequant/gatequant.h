@@ -70,7 +70,8 @@ GQ_API gq_tensor gq_matrix(const void* data, gq_dtype dtype, int64_t rows, int64
 GQ_API int64_t gq_tensor_bytes(const gq_tensor* tensor);
 
 /* Where an address lies. It asks the CUDA driver, which starts it: name the device where you know it.
- * Managed memory counts as CUDA's, and pinned memory as the CPU's. */
+ * Managed memory counts as CUDA's, and pinned memory as the CPU's. If a driver is there but cannot answer,
+ * the result is cuda:0, so that a call reports the driver's error. */
 GQ_API gq_device gq_device_of(const void* address);
 
 /* ---- Execution ---- */

@@ -11,7 +11,7 @@ using Chunk = Words<kLanes * byte_size(kDtype) / 4>;
 
 // One value's bits.
 template <Dtype kDtype>
-using Element = std::conditional_t<kDtype == Dtype::kFloat32, uint32_t, uint16_t>;
+using Bits = std::conditional_t<kDtype == Dtype::kFloat32, uint32_t, uint16_t>;
 
 // A word of two 16-bit values.
 template <Dtype kDtype>
@@ -115,8 +115,7 @@ GQ_DEVICE uint32_t largest_among(uint32_t amax) {
 template <Dtype kDtype>
 GQ_DEVICE Chunk<kDtype> load_chunk(const uint8_t* at, int64_t left) {
   constexpr int kSize = byte_size(kDtype);
-  return load_bytes<kLanes * kSize / 4, Element<kDtype>>(at,
-                                                         up_to(kLanes, greater<int64_t>(left, 0)) * kSize);
+  return load_bytes<kLanes * kSize / 4, Bits<kDtype>>(at, up_to(kLanes, greater<int64_t>(left, 0)) * kSize);
 }
 
 // Per-column factors from column `col` of `cols`.

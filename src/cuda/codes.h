@@ -35,9 +35,9 @@ GQ_DEVICE Words<2> encode_int8(const Floats& values) {
 }
 
 // For GPUs with no FP8 conversion.
-template <Format kFormat>
+template <Element kElement>
 GQ_DEVICE uint32_t compute_fp8(float value) {
-  constexpr FormatTraits kTraits = traits(kFormat);
+  constexpr FormatTraits kTraits = traits(kElement);
   constexpr uint32_t kLargest = decode_bits(kTraits, kTraits.largest_code);
   const float snapped = snap(grid_of(kTraits), fminf(fabsf(value), bit_cast<float>(kLargest)), false);
   // With the format's subnormals moved onto float32's, the float's bits are the code.
@@ -46,16 +46,16 @@ GQ_DEVICE uint32_t compute_fp8(float value) {
 }
 
 // Nearest-even and saturated. A NaN gives any code.
-template <Format kFormat>
+template <Element kElement>
 GQ_DEVICE Words<2> encode_fp8(const Floats& values) {
   Words<2> codes;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float* v = values.lane + 4 * i;
     codes.word[i] = converts_to_fp8()
-                        ? to_fp8(kFormat == Format::kE4M3 ? __NV_E4M3 : __NV_E5M2, v[0], v[1], v[2], v[3])
-                        : compute_fp8<kFormat>(v[0]) | compute_fp8<kFormat>(v[1]) << 8 |
-                              compute_fp8<kFormat>(v[2]) << 16 | compute_fp8<kFormat>(v[3]) << 24;
+                        ? to_fp8(kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2, v[0], v[1], v[2], v[3])
+                        : compute_fp8<kElement>(v[0]) | compute_fp8<kElement>(v[1]) << 8 |
+                              compute_fp8<kElement>(v[2]) << 16 | compute_fp8<kElement>(v[3]) << 24;
   }
   return codes;
 }
@@ -76,8 +76,8 @@ struct Fp4Encoding {
   Grid grid;
 };
 
-inline Fp4Encoding fp4_encoding(Format format, Rounding rounding) {
-  const FormatTraits t = traits(format);
+inline Fp4Encoding fp4_encoding(Element element, Rounding rounding) {
+  const FormatTraits t = traits(element);
   const auto twice = [](float value) { return uint32_t{narrow(Dtype::kFloat16, value)} * 0x10001; };
   Fp4Encoding encoding{};
   for (int line = 0; line < Fp4Encoding::kLines; ++line) {

@@ -15,7 +15,7 @@ struct Pairs {
 
 template <Dtype kDtype>
 GQ_DEVICE Pairs<kDtype> split(const Source& source, const Pairs<kDtype>& stored) {
-  if (source.gate != GateSide::kInterleaved) return stored;
+  if (!source.interleaved()) return stored;
   const auto both = join(stored.first, stored.second);
   Pairs<kDtype> pairs;
 #pragma unroll
@@ -31,7 +31,7 @@ GQ_DEVICE Pairs<kDtype> split(const Source& source, const Pairs<kDtype>& stored)
 // Undoes split().
 template <Dtype kDtype>
 GQ_DEVICE Pairs<kDtype> as_stored(const Source& source, const Pairs<kDtype>& pairs) {
-  if (source.gate != GateSide::kInterleaved) return pairs;
+  if (!source.interleaved()) return pairs;
   constexpr int kCount = sizeof pairs.first / 4;
   Words<2 * kCount> both;
 #pragma unroll
@@ -44,16 +44,17 @@ GQ_DEVICE Pairs<kDtype> as_stored(const Source& source, const Pairs<kDtype>& pai
   return {slice<kCount>(both, 0), slice<kCount>(both, kCount)};
 }
 
-// From global memory, as stored. Pairs past the row's end are zeros.
+// From global memory, as stored. Pairs past the row's end are zeros, as are a plain matrix's ups.
 template <Dtype kDtype>
 GQ_DEVICE Pairs<kDtype> load_pairs(const Source& source, int64_t row, int64_t pair) {
-  const bool interleaved = source.gate == GateSide::kInterleaved;
-  const int64_t left = (source.pairs() - pair) * (interleaved ? 2 : 1);
-  const int64_t first = source.gate_col(pair);
-  const int64_t second = interleaved ? first + kLanes : source.up_col(pair);
-  const uint8_t* line = source.x.line(row);
-  return {load_chunk<kDtype>(line + first * byte_size(kDtype), left),
-          load_chunk<kDtype>(line + second * byte_size(kDtype), interleaved ? left - kLanes : left)};
+  const int apart = source.interleaved() ? 2 : 1;
+  const int64_t left = (source.pairs - pair) * apart;
+  const uint8_t* gates = source.gate.line(row) + pair * apart * byte_size(kDtype);
+  const Chunk<kDtype> first = load_chunk<kDtype>(gates, left);
+  if (source.kind == SourceKind::kMatrix) return {first, {}};
+  return {first, source.interleaved()
+                     ? load_chunk<kDtype>(gates + sizeof first, left - kLanes)
+                     : load_chunk<kDtype>(source.up.line(row) + pair * byte_size(kDtype), left)};
 }
 
 // All threads take the same branches below. Choosing there costs a few instructions a chunk, where a kernel
@@ -66,13 +67,11 @@ GQ_DEVICE Floats capped_gates(const Glu& glu, const Chunk<kDtype>& gates) {
 
 template <Dtype kDtype>
 GQ_DEVICE Chunk<kDtype> forward(const Source& source, int64_t row, const Pairs<kDtype>& stored) {
-  using enum Activation;
   const Glu& glu = source.glu;
   const Pairs<kDtype> pairs = split(source, stored);
   const Floats gate = capped_gates<kDtype>(glu, pairs.first);
-  const Floats activated = glu.activation == kSilu   ? activate<kSilu>(glu, gate)
-                           : glu.activation == kGelu ? activate<kGelu>(glu, gate)
-                                                     : activate<kGeluTanh>(glu, gate);
+  const Floats activated =
+      with(glu.activation, [&](auto which) { return Curve<which.value>::at(glu, gate).value(); });
   const Floats up = widen<kDtype>(pairs.second);
   return to_chunk<kDtype>(glu.modified ? glu_product<true>(glu, activated, up, splat(source.weight(row)))
                                        : glu_product<false>(glu, activated, up, splat(1)));
@@ -81,26 +80,16 @@ GQ_DEVICE Chunk<kDtype> forward(const Source& source, int64_t row, const Pairs<k
 template <Dtype kDtype>
 GQ_DEVICE GluGradients gradients_of(const Source& source, int64_t row, const Chunk<kDtype>& grads,
                                     const Pairs<kDtype>& stored) {
-  using enum Activation;
   const Glu& glu = source.glu;
   const Pairs<kDtype> pairs = split(source, stored);
   const Floats capped = capped_gates<kDtype>(glu, pairs.first);
-  const Tangent tangent = glu.activation == kSilu   ? tangent_on<kSilu>(curve_at<kSilu>(glu, capped))
-                          : glu.activation == kGelu ? tangent_on<kGelu>(curve_at<kGelu>(glu, capped))
-                                                    : tangent_on<kGeluTanh>(curve_at<kGeluTanh>(glu, capped));
+  const Tangent tangent =
+      with(glu.activation, [&](auto which) { return Curve<which.value>::at(glu, capped).tangent(); });
   const Floats grad = widen<kDtype>(grads);
   const Floats gate = widen<kDtype>(pairs.first);
   const Floats up = widen<kDtype>(pairs.second);
   return glu.modified ? glu_gradients<true>(glu, tangent, grad, gate, up, splat(source.weight(row)))
                       : glu_gradients<false>(glu, tangent, grad, gate, up, splat(1));
-}
-
-// The gradients, each in the place of the value that it belongs to.
-template <Dtype kDtype>
-GQ_DEVICE Pairs<kDtype> backward(const Source& source, int64_t row, const Chunk<kDtype>& grad,
-                                 const Pairs<kDtype>& stored) {
-  const GluGradients gradients = gradients_of(source, row, grad, stored);
-  return as_stored<kDtype>(source, {to_chunk<kDtype>(gradients.gate), to_chunk<kDtype>(gradients.up)});
 }
 
 }  // namespace gatequant::cuda

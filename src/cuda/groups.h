@@ -1,124 +1,78 @@
-// Finds a band's group on the device. Bands are numbered through all groups, and a block takes those that
-// its y index selects.
+// Finds a band's group on the device, and writes what belongs to no tile.
+//
+// A group that starts at row s has the bands from s / height + its own number on, as in the plain layout of
+// column scales. So every group has a band, even if it has no rows, and its last band may be empty.
 #pragma once
 
 #include "cuda/tile.h"
 
 namespace gatequant::cuda {
 
-// No split of the rows has more bands than this.
-inline int64_t most_bands(const Groups& groups) {
-  if (groups.ends == nullptr) return ceil_div(groups.rows, kBlock);
-  return lesser(groups.rows, groups.rows / kBlock + groups.count);
+GQ_HD int64_t band_count(const Groups& groups) {
+  return groups.ends == nullptr ? ceil_div(groups.rows, kTileRows) : groups.rows / kTileRows + groups.count;
 }
 
-// Lives in shared memory. Each thread has a segment of consecutive groups, and the table holds what
-// lies before each segment, so its size is the same for any number of groups.
-class GroupTable {
+// Lives in shared memory. All threads call its functions together.
+class GroupFinder {
  public:
-  // All threads call this first. It returns false, to all, if the ends break the rules.
-  GQ_DEVICE bool build(const Groups& groups) {
-    if (groups.ends != nullptr) return scan(groups);
-    if (thread_index() == 0) current_ = last_ = {0, 0, groups.rows, 0, 0};
-    __syncthreads();
-    return true;
-  }
-
-  GQ_DEVICE const GroupSpan& last() const { return last_; }
-
-  GQ_DEVICE const GroupSpan& current() const { return current_; }
-  GQ_DEVICE int64_t bands() const { return last_.bands_before + last_.bands(); }
-
-  // All threads call this together. It makes the band's group current, and returns a tile with its rows.
-  GQ_DEVICE Tile enter_band(const Groups& groups, int64_t band) {
-    if (groups.ends != nullptr) find(groups, band);
-    const int64_t row = current_.start + (band - current_.bands_before) * kBlock;
-    return {row, 0, up_to(kBlock, current_.end - row), 0, current_.end - row <= kBlock};
-  }
-
-  // Calls visit(span) for each group in a thread's segment. For calls with group ends.
-  template <class Visit>
-  GQ_DEVICE void for_each_in_segment(const Groups& groups, int segment, Visit visit) const {
-    walk(groups, segment, before_[segment], visit);
-  }
-
- private:
-  struct Counts {
-    int64_t bands;
-    int64_t slabs;
-
-    GQ_DEVICE Counts operator+(const Counts& other) const {
-      return {bands + other.bands, slabs + other.slabs};
-    }
-  };
-
-  template <class Visit>
-  GQ_DEVICE static void walk(const Groups& groups, int segment, Counts before, Visit visit) {
-    const int64_t length = ceil_div(groups.count, kTileThreads);
-    const int64_t first = segment * length;
-    const int64_t end = lesser(first + length, groups.count);
-    if (first >= end) return;
-    const int64_t start = first == 0 ? 0 : groups.end(first - 1);
-    GroupSpan span{first - 1, start, start, before.bands, before.slabs};
-#pragma unroll 1
-    for (int64_t group = first; group < end; ++group) {
-      span = span.next(groups.end(group));
-      visit(span);
-    }
-  }
-
-  GQ_DEVICE bool scan(const Groups& groups) {
-    const int thread = thread_index();
+  // Comes first. False if the ends break the rules.
+  GQ_DEVICE bool start(const Groups& groups) {
+    if (thread_index() == 0) span_ = GroupSpan{}.next(groups, groups.rows);
     bool broken = false;
 #pragma unroll 1
-    for (int64_t group = thread; group < groups.count; group += kTileThreads)
+    for (int64_t group = thread_index(); groups.ends != nullptr && group < groups.count;
+         group += kTileThreads) {
       broken |= !groups.is_valid(group);
-    if (__syncthreads_or(broken) != 0) return false;
-
-    Counts total{};
-    walk(groups, thread, {},
-         [&](const GroupSpan& span) { total = total + Counts{span.bands(), span.slabs()}; });
-    const Counts own = total;
-    Counts before{};
-#pragma unroll 1
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const Counts other{__shfl_xor_sync(kWholeWarp, total.bands, distance),
-                         __shfl_xor_sync(kWholeWarp, total.slabs, distance)};
-      if ((thread & distance) != 0) before = before + other;
-      total = total + other;
     }
-    if (thread % kWarp == 0) warp_totals_[thread / kWarp] = total;
-    __syncthreads();
-#pragma unroll 1
-    for (int warp = 0; warp < thread / kWarp; ++warp) before = before + warp_totals_[warp];
-    before_[thread] = before;
-    if (thread == kTileThreads - 1) before_[kTileThreads] = before + own;
-    walk(groups, thread, before, [&](const GroupSpan& span) {
-      if (span.index == groups.count - 1) last_ = span;
-    });
-    __syncthreads();
-    return true;
+    return __syncthreads_or(broken) == 0;
   }
 
-  // The thread whose segment has the band tells the others.
+  GQ_DEVICE const GroupSpan& span() const { return span_; }
+
+  // Makes span() the band's group, or the last one, and returns a tile with the band's rows, if it has any.
+  GQ_DEVICE Tile enter(const Groups& groups, int64_t band) {
+    if (groups.ends != nullptr) find(groups, band);
+    const int64_t row = span_.start + (band - first_band(span_.start, span_.index)) * kTileRows;
+    return {row, 0, up_to(kTileRows, greater<int64_t>(span_.end - row, 0)), 0, span_.end - row <= kTileRows};
+  }
+
+  GQ_DEVICE void enter_last(const Groups& groups) { find(groups, INT64_MAX); }
+
+ private:
+  GQ_DEVICE static int64_t first_band(uint64_t start, int64_t group) { return start / kTileRows + group; }
+
+  // Counts the groups that end before the band, and adds up their padded rows.
   GQ_DEVICE void find(const Groups& groups, int64_t band) {
-    const int thread = thread_index();
+    GroupSpan passed;
+#pragma unroll 1
+    for (int64_t group = thread_index(); group < groups.count - 1; group += kTileThreads) {
+      if (first_band(groups.end(group), group + 1) > band) break;
+      passed.end = group == 0 ? 0 : groups.end(group - 1);
+      passed = passed.next(groups, groups.end(group));
+    }
+    int64_t sums[] = {passed.index + 1, passed.after.col_data, passed.after.col_scales,
+                      passed.after.row_scales};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      for (int apart = 1; apart < kWarp; apart *= 2) sums[i] += __shfl_xor_sync(kWholeWarp, sums[i], apart);
+      if (thread_index() % kWarp == 0) sums_[i][thread_index() / kWarp] = sums[i];
+    }
     __syncthreads();
-    if (before_[thread].bands <= band && band < before_[thread + 1].bands) {
-      for_each_in_segment(groups, thread, [&](const GroupSpan& span) {
-        if (span.bands_before <= band) current_ = span;
-      });
+    if (thread_index() == 0) {
+      const auto total = [&](int i) { return sums_[i][0] + sums_[i][1] + sums_[i][2] + sums_[i][3]; };
+      const int64_t group = total(0);
+      const GroupSpan previous{
+          group - 1, 0, group == 0 ? 0 : groups.end(group - 1), {}, {total(1), total(2), total(3)}};
+      span_ = previous.next(groups, groups.end(group));
     }
     __syncthreads();
   }
 
-  GroupSpan current_;
-  GroupSpan last_;
-  Counts warp_totals_[kTileWarps];
-  Counts before_[kTileThreads + 1];
+  GroupSpan span_;
+  int64_t sums_[4][kTileWarps];
 };
 
-// The first blocks of a grid also fill the bytes that belong to no tile.
+// The first thread blocks of a grid also fill what lies past the last group.
 inline constexpr int kFillingBlocks = 1024;
 
 // This warp's share of that, whose index is not below its count if it has none.
@@ -126,6 +80,34 @@ GQ_DEVICE Share filling_share() {
   const int block = up_to(kFillingBlocks, int64_t{blockIdx.y} * gridDim.x + blockIdx.x);
   const int blocks = up_to(kFillingBlocks, int64_t{gridDim.y} * gridDim.x);
   return {block * kTileWarps + thread_index() / kWarp, blocks * kTileWarps};
+}
+
+// One thread block calls this for each group.
+GQ_COLD void finish_group(const Plan& plan, const GroupSpan& span) {
+  if (plan.padded_ends != nullptr && thread_index() == 0) {
+    plan.padded_ends[span.index] = static_cast<int32_t>(span.after.col_data);
+  }
+  if (span.index + 1 < plan.groups.count)
+    fill(gap_after_group(plan, span), 0, {thread_index() / kWarp, kTileWarps});
+}
+
+GQ_COLD void fill_past_groups(const Plan& plan, const GroupSpan& last, Share share) {
+  fill(gap_after_group(plan, last), 0, share);
+  for_each_final_gap(plan, last, [&](const Gap& gap) { fill(gap, 0, share); });
+}
+
+// For broken group ends: NaN scales and weight gradients, and zeros for the rest.
+GQ_COLD void refuse_groups(const Plan& plan, Share share) {
+  const auto fill_dense = [&](void* data, int64_t bytes, uint32_t pattern) {
+    if (data != nullptr) fill({{static_cast<uint8_t*>(data), 0}, 1, bytes}, pattern, share);
+  };
+  for (int i = 0; i < 2; ++i) {
+    const Side& side = i == 0 ? plan.row : plan.col;
+    fill_dense(side.scales, side.scale_bytes, kNanScale * 0x01010101U);
+    fill({side.data, side.lines, side.line_bytes}, 0, share);
+  }
+  fill_dense(plan.row_weight_grad, plan.rows * int64_t{sizeof(float)}, kNanBits);
+  fill_dense(plan.padded_ends, plan.groups.count * int64_t{sizeof(int32_t)}, 0);
 }
 
 }  // namespace gatequant::cuda

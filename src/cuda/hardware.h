@@ -20,7 +20,7 @@
 #define GQ_DEVICE __device__ __forceinline__
 // For rare cases: one copy, out of the main path's way.
 #define GQ_COLD static __device__ __noinline__
-// At most `threads` a block, in few enough registers for `blocks` to share a multiprocessor.
+// At most `threads` a thread block, in few enough registers for `blocks` of them to share a multiprocessor.
 #define GQ_KERNEL(threads, blocks) static __global__ __launch_bounds__(threads, blocks)
 
 namespace gatequant::cuda {
@@ -99,11 +99,15 @@ GQ_DEVICE void keep_in_register(float& value) { asm volatile("" : "+f"(value)); 
 
 // Four int8 values, the first in the low byte: rounded to nearest-even and saturated, 0 for a NaN.
 GQ_DEVICE uint32_t to_int8(float a, float b, float c, float d) {
+  // PTX defines this conversion for every float. __float2int_rn() does not.
+  const auto nearest = [](float value) {
+    int whole;
+    asm("cvt.rni.s32.f32 %0, %1;" : "=r"(whole) : "f"(value));
+    return whole;
+  };
   uint32_t word;
-  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(word) : "r"(__float2int_rn(d)), "r"(__float2int_rn(c)));
-  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
-      : "+r"(word)
-      : "r"(__float2int_rn(b)), "r"(__float2int_rn(a)));
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(word) : "r"(nearest(d)), "r"(nearest(c)));
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(nearest(b)), "r"(nearest(a)));
   return word;
 }
 
@@ -127,34 +131,46 @@ GQ_DEVICE uint32_t to_fp8(__nv_fp8_interpretation_t format, float a, float b, fl
 
 // ---- Launching ----
 
-inline Failure launch_kernel(const void* kernel, void* arguments, dim3 grid, int threads, int shared_bytes,
-                             const Execution& execution) {
+// Null without a driver. The library does not link to one, so that it loads anywhere.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  return reinterpret_cast<Function*>(function);
+}
+
+template <class Arguments>
+Failure launch(void (*kernel)(Arguments), Arguments arguments, dim3 grid, int threads, int shared_bytes,
+               const Execution& execution) {
   constexpr int kDefaultSharedLimit = 48 << 10;
+  // Going back by cudaSetDevice() would start a context on a GPU that the caller may never have used.
+  static const auto get_context = driver_function<int(void**)>("cuCtxGetCurrent");
+  static const auto set_context = driver_function<int(void*)>("cuCtxSetCurrent");
+  void* callers_context = nullptr;
   int callers_device = 0;
   cudaError_t error = cudaGetDevice(&callers_device);
-  const bool switches = error == cudaSuccess && callers_device != execution.device_index;
+  const bool switches = error == cudaSuccess && get_context(&callers_context) == 0 &&
+                        (callers_context == nullptr || callers_device != execution.device_index);
   if (switches) error = cudaSetDevice(execution.device_index);
   if (error == cudaSuccess && shared_bytes > kDefaultSharedLimit) {
     error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
   }
   if (error == cudaSuccess) {
     const auto stream = static_cast<cudaStream_t>(execution.context.stream);
-    error = cudaLaunchKernel(kernel, grid, dim3(threads), &arguments, shared_bytes, stream);
+    void* address = &arguments;
+    error = cudaLaunchKernel(kernel, grid, dim3(threads), &address, shared_bytes, stream);
   }
-  if (switches) cudaSetDevice(callers_device);
+  if (switches) set_context(callers_context);
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();  // it is reported here, and a later check must not find it
   thread_local std::array<char, 256> message;
   std::snprintf(message.data(), message.size(), "CUDA could not run on cuda:%d: %s (%s)",
                 execution.device_index, cudaGetErrorString(error), cudaGetErrorName(error));
   return message.data();
-}
-
-template <class Arguments>
-Failure launch(void (*kernel)(Arguments), Arguments arguments, dim3 grid, int threads, int shared_bytes,
-               const Execution& execution) {
-  return launch_kernel(reinterpret_cast<const void*>(kernel), &arguments, grid, threads, shared_bytes,
-                       execution);
 }
 
 }  // namespace gatequant::cuda

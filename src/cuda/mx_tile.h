@@ -1,42 +1,29 @@
 // Quantizes a plane along either axis or both: amax, scale, encode, store.
 #pragma once
 
-#include "cuda/codes.h"
+#include "cuda/job.h"
 #include "cuda/tile.h"
 
 namespace gatequant::cuda {
 
-// An MxPlan, with what the host can work out once for all threads.
-struct MxJob {
-  MxPlan plan;
-  uint32_t scale_carry;
-  int emax;
-  Fp4Encoding fp4;
-  int64_t tiles;       // across a band
-  int sum_tasks;       // for a band's row_weight_grad
-  bool split_halves;   // see the backward run_tile()
-  bool aligned_codes;  // whether every line of codes starts on a wide boundary
-  bool plain_swiglu;   // unmodified, and not interleaved
-};
-
-inline constexpr int kTileBlocks = kTileCols / kBlock;
-static_assert(kTileThreads == kTileCols && kTileThreads == kBlock * kTileBlocks,
+inline constexpr int kTileBlocks = kTileCols / kMxBlock;
+static_assert(kTileRows == kMxBlock && kTileThreads == kTileCols && kTileThreads == kTileRows * kTileBlocks,
               "each thread makes one row scale and one column scale");
 
 // What each block's values are multiplied by: NaN where the scale is.
 struct alignas(kWideBytes) Factors {
   float col[kTileCols];
-  float row[kBlock][kTileBlocks];
+  float row[kTileRows][kTileBlocks];
 };
 
 // ---- Scales ----
 
 template <Dtype kDtype>
 GQ_DEVICE uint32_t row_amax(Plane<kDtype>& plane, int row, int block) {
-  const uint8_t* at = plane.at(row, block * kBlock);
+  const uint8_t* at = plane.at(row, block * kMxBlock);
   uint32_t amax = 0;
 #pragma unroll
-  for (int byte = 0; byte < kBlock * byte_size(kDtype); byte += kWideBytes) {
+  for (int byte = 0; byte < kMxBlock * byte_size(kDtype); byte += kWideBytes) {
     const auto wide = load<Wide>(at + byte);
 #pragma unroll
     for (const uint32_t word : wide.word) amax = larger_magnitudes<kDtype>(amax, word);
@@ -49,7 +36,7 @@ GQ_DEVICE uint32_t row_amax(Plane<kDtype>& plane, int row, int block) {
 template <Dtype kDtype>
 GQ_DEVICE uint32_t col_amax(Plane<kDtype>& plane) {
   constexpr int kPerWord = 4 / byte_size(kDtype);
-  constexpr int kRows = kBlock / kPerWord;
+  constexpr int kRows = kTileRows / kPerWord;
   const int place = thread_index() % kPerWord;
   const uint8_t* top = plane.at(place * kRows, thread_index() - place);
   uint32_t amax = 0;
@@ -65,22 +52,27 @@ GQ_DEVICE float factor_for(uint32_t scale) {
   return bit_cast<float>(scale_bits((2 * kScaleBias - scale) & 0xFF));
 }
 
+// The number of a tile's first row block, and of its column block in its group.
+GQ_DEVICE int64_t first_block(const Tile& tile) { return static_cast<uint64_t>(tile.col) / kMxBlock; }
+GQ_DEVICE int64_t band_in(const GroupSpan& span, const Tile& tile) {
+  return static_cast<uint64_t>(tile.row - span.start) / kMxBlock;
+}
+
 // Writes the tile's scales and factors. Returns whether this thread met a NaN scale.
 template <Dtype kDtype>
-GQ_DEVICE bool make_scales(const MxJob& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
+GQ_DEVICE bool make_scales(const Job& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
                            Factors& factors) {
-  const MxPlan& plan = job.plan;
+  const Plan& plan = job.plan;
   const int thread = thread_index();
   bool any_nan = false;
   if (plan.row.wanted) {
-    const int row = thread / kWarp * kSweepRows + thread % kSweepRows;
-    const int block = thread % kWarp / kSweepRows;
+    const int row = thread / kWarp * kRowsAtOnce + thread % kRowsAtOnce;
+    const int block = thread % kWarp / kRowsAtOnce;
     const uint32_t scale = scale_byte(row_amax(plane, row, block), job.scale_carry, job.emax);
     factors.row[row][block] = factor_for(scale);
     any_nan |= scale == kNanScale;
-    if (row < tile.rows && block * kBlock < tile.cols) {
-      plan.row.scales[row_scale_offset(plan.geometry, span, tile.row + row, first_block(tile) + block)] =
-          scale;
+    if (row < tile.rows && block * kMxBlock < tile.cols) {
+      plan.row.scales[row_scale_offset(plan.row, span, tile.row + row, first_block(tile) + block)] = scale;
     }
   }
   if (plan.col.wanted) {
@@ -88,46 +80,46 @@ GQ_DEVICE bool make_scales(const MxJob& job, const GroupSpan& span, const Tile& 
     factors.col[thread] = factor_for(scale);
     any_nan |= scale == kNanScale;
     if (thread < tile.cols) {
-      plan.col.scales[col_scale_offset(plan.geometry, span, band_in(span, tile), tile.col + thread)] = scale;
+      plan.col.scales[col_scale_offset(plan, plan.col, span, band_in(span, tile), tile.col + thread)] = scale;
     }
   }
   return any_nan;
 }
 
-// The tiles on a group's right and bottom edges zero the scales that pad it to whole pairs or slabs.
-GQ_COLD void pad_scales(const MxPlan& plan, const GroupSpan& span, Tile tile) {
-  const MxGeometry& g = plan.geometry;
-  const bool right = tile.col + tile.cols == g.cols;
+// The tiles on a group's right and bottom edges zero the scales that pad it.
+GQ_COLD void pad_scales(const Plan& plan, const GroupSpan& span, Tile tile) {
+  const bool right = tile.col + tile.cols == plan.cols;
   const bool bottom = tile.row + tile.rows == span.end;
-  const bool gemm = g.layout == Layout::kGemm;
+  const bool swizzled = plan.row.scale_order == ScaleOrder::kSwizzled;
   const int thread = thread_index();
-  static_assert(kTileThreads >= kSlab, "a thread for each row of a slab");
+  static_assert(kTileThreads >= kSwizzleLines, "a thread for each row of padding");
 
   const int64_t row = tile.row + thread;
-  if (plan.row.wanted && (bottom && gemm ? row < span.start + span.slabs() * kSlab : thread < tile.rows)) {
-    const int64_t end_of_tile = first_block(tile) + ceil_div(tile.cols, kBlock);
-    const int64_t end = right ? row_scale_width(g) : end_of_tile;
+  const int64_t padded_end = span.start + span.after.row_scales - span.before.row_scales;
+  if (plan.row.wanted && (bottom && swizzled ? row < padded_end : thread < tile.rows)) {
+    const int64_t end_of_tile = first_block(tile) + ceil_div(tile.cols, kMxBlock);
+    const int64_t end = right ? plan.row.scales_per_row : end_of_tile;
 #pragma unroll 1
     for (int64_t block = thread < tile.rows ? end_of_tile : first_block(tile); block < end; ++block) {
-      plan.row.scales[row_scale_offset(g, span, row, block)] = 0;
+      plan.row.scales[row_scale_offset(plan.row, span, row, block)] = 0;
     }
   }
   if (!plan.col.wanted) return;
   const int64_t band = band_in(span, tile);
-  const int64_t end_band = !bottom ? band + 1 : gemm ? span.slabs() * kSlabBlocks : round_up(span.bands(), 2);
-  const int64_t end_col = right && gemm ? round_up(g.cols, kSlab) : tile.col + tile.cols;
+  const int64_t end_band = bottom ? col_scale_count(plan, plan.col, span) : band + 1;
+  const int64_t end_col = right && swizzled ? pad_to(plan.cols, kSwizzleLines) : tile.col + tile.cols;
 #pragma unroll 1
   for (int64_t col = tile.col + thread; col < end_col; col += kTileThreads) {
 #pragma unroll 1
-    for (int64_t padding = col < g.cols ? band + 1 : band; padding < end_band; ++padding) {
-      plan.col.scales[col_scale_offset(g, span, padding, col)] = 0;
+    for (int64_t padding = col < plan.cols ? band + 1 : band; padding < end_band; ++padding) {
+      plan.col.scales[col_scale_offset(plan, plan.col, span, padding, col)] = 0;
     }
   }
 }
 
 // ---- Codes ----
 
-// What stands between a tile's codes and a plain store.
+// Why a tile's codes may need more than a plain wide store.
 struct Hazards {
   bool any_nan;
   bool any;  // NaNs, a short line or a misaligned one
@@ -148,24 +140,24 @@ GQ_DEVICE RunValues scaled(const RunValues& values, float factor) {
   return scaled(values, {splat(factor), splat(factor)});
 }
 
-template <Format kFormat>
+template <Element kElement>
 GQ_DEVICE uint8_t* code_address(OutLines data, CodePlace place) {
-  return data.line(place.line) + (place.index >> (values_per_byte(kFormat) - 1));
+  return data.line(place.line) + (place.index >> (values_per_byte(kElement) - 1));
 }
 
 // Encodes and stores a run. Of the `count` values there are to store, those past `inside` are padding.
 // kE2M1 stands for both FP4 formats.
-template <Dtype kDtype, Format kFormat>
-GQ_DEVICE void store_run(const MxJob& job, RunValues run, Hazards hazards, uint8_t* to, int count,
+template <Dtype kDtype, Element kElement>
+GQ_DEVICE void store_run(const Job& job, RunValues run, Hazards hazards, uint8_t* to, int count,
                          int inside = kRun) {
-  if constexpr (kFormat != Format::kE2M1) {
-    Wide codes = join(encode_fp8<kFormat>(run.low), encode_fp8<kFormat>(run.high));
+  if constexpr (kElement != Element::kE2M1) {
+    Wide codes = join(encode_fp8<kElement>(run.low), encode_fp8<kElement>(run.high));
     if (!hazards.any) return store(to, codes);
     if (hazards.any_nan) {
       Words<2> low = slice<2>(codes, 0);
       Words<2> high = slice<2>(codes, 2);
-      mark_nans(low, run.low, traits(kFormat).nan_code);
-      mark_nans(high, run.high, traits(kFormat).nan_code);
+      mark_nans(low, run.low, traits(kElement).nan_code);
+      mark_nans(high, run.high, traits(kElement).nan_code);
       codes = join(low, high);
       keep_first_bits(codes, 8 * inside);
     }
@@ -182,21 +174,21 @@ GQ_DEVICE void store_run(const MxJob& job, RunValues run, Hazards hazards, uint8
 }
 
 // The row side, and the column side where its data is row-major too. They share the widened values.
-template <Format kFormat, Dtype kDtype>
-GQ_DEVICE void encode_across(const MxJob& job, const Tile& tile, Plane<kDtype>& plane, const Factors& factors,
+template <Element kElement, Dtype kDtype>
+GQ_DEVICE void encode_across(const Job& job, const Tile& tile, Plane<kDtype>& plane, const Factors& factors,
                              bool with_col, Hazards hazards) {
-  constexpr int kRowsApart = kBlock / kRunsPerThread;
-  const MxPlan& plan = job.plan;
+  constexpr int kRowsApart = kTileRows / kRunsPerThread;
+  const Plan& plan = job.plan;
   const Run first = run_across(0);
   const int count = tile.cols - first.col;
   if (count <= 0) return;
   const CodePlace place{tile.row + first.row, tile.col + first.col};
-  uint8_t* row_codes = code_address<kFormat>(plan.row.data, place);
-  uint8_t* col_codes = code_address<kFormat>(plan.col.data, place);
+  uint8_t* row_codes = code_address<kElement>(plan.row.data, place);
+  uint8_t* col_codes = code_address<kElement>(plan.col.data, place);
   const uint8_t* at = plane.at(first.row, first.col);
-  const float* row_factor = &factors.row[first.row][first.col / kBlock];
+  const float* row_factor = &factors.row[first.row][first.col / kMxBlock];
 #pragma unroll
-  for (int row = 0; row < kBlock; row += kRowsApart) {
+  for (int row = 0; row < kTileRows; row += kRowsApart) {
     if (first.row + row >= tile.rows) return;
     RunValues values{widen<kDtype>(load<Chunk<kDtype>>(at)),
                      widen<kDtype>(load<Chunk<kDtype>>(at + sizeof(Chunk<kDtype>)))};
@@ -206,10 +198,10 @@ GQ_DEVICE void encode_across(const MxJob& job, const Tile& tile, Plane<kDtype>& 
       keep_in_register(values.high.lane[lane]);
     }
     if (plan.row.wanted)
-      store_run<kDtype, kFormat>(job, scaled(values, *row_factor), hazards, row_codes, count);
+      store_run<kDtype, kElement>(job, scaled(values, *row_factor), hazards, row_codes, count);
     if (with_col) {
-      store_run<kDtype, kFormat>(job, scaled(values, load<RunValues>(&factors.col[first.col])), hazards,
-                                 col_codes, count);
+      store_run<kDtype, kElement>(job, scaled(values, load<RunValues>(&factors.col[first.col])), hazards,
+                                  col_codes, count);
     }
     at += plane.offset(kRowsApart);
     row_factor += kRowsApart * kTileBlocks;
@@ -219,8 +211,8 @@ GQ_DEVICE void encode_across(const MxJob& job, const Tile& tile, Plane<kDtype>& 
 }
 
 // The column side of the gemm layout, with the rows that pad a group's last band.
-template <Format kFormat, Dtype kDtype>
-GQ_DEVICE void encode_down(const MxJob& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
+template <Element kElement, Dtype kDtype>
+GQ_DEVICE void encode_down(const Job& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
                            const Factors& factors, Hazards hazards) {
 #pragma unroll 1
   for (int i = 0; i < kRunsPerThread; ++i) {
@@ -230,46 +222,44 @@ GQ_DEVICE void encode_down(const MxJob& job, const GroupSpan& span, const Tile& 
     RunValues values;
 #pragma unroll
     for (int row = 0; row < kLanes; ++row) {
-      values.low.lane[row] = value_of<kDtype>(load<Element<kDtype>>(top + plane.offset(row)), 0);
-      values.high.lane[row] = value_of<kDtype>(load<Element<kDtype>>(top + plane.offset(kLanes + row)), 0);
+      values.low.lane[row] = value_of<kDtype>(load<Bits<kDtype>>(top + plane.offset(row)), 0);
+      values.high.lane[row] = value_of<kDtype>(load<Bits<kDtype>>(top + plane.offset(kLanes + row)), 0);
     }
-    const CodePlace place =
-        code_place(job.plan.geometry, Axes::kCol, span, tile.row + run.row, tile.col + run.col);
-    store_run<kDtype, kFormat>(job, scaled(values, factors.col[run.col]), hazards,
-                               code_address<kFormat>(job.plan.col.data, place), kRun, tile.rows - run.row);
+    const CodePlace place = code_place(job.plan.col, span, tile.row + run.row, tile.col + run.col);
+    store_run<kDtype, kElement>(job, scaled(values, factors.col[run.col]), hazards,
+                                code_address<kElement>(job.plan.col.data, place), kRun, tile.rows - run.row);
   }
 }
 
-template <Format kFormat, Dtype kDtype>
-GQ_DEVICE void encode_tile(const MxJob& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
+template <Element kElement, Dtype kDtype>
+GQ_DEVICE void encode_tile(const Job& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
                            const Factors& factors, Hazards hazards) {
-  const MxPlan& plan = job.plan;
-  const bool column_major = plan.col.wanted && plan.geometry.layout == Layout::kGemm;
+  const Plan& plan = job.plan;
+  const bool column_major = plan.col.wanted && plan.col.column_major;
   if (plan.row.wanted || !column_major) {
-    encode_across<kFormat>(job, tile, plane, factors, plan.col.wanted && !column_major, hazards);
+    encode_across<kElement>(job, tile, plane, factors, plan.col.wanted && !column_major, hazards);
   }
-  if (column_major) encode_down<kFormat>(job, span, tile, plane, factors, hazards);
+  if (column_major) encode_down<kElement>(job, span, tile, plane, factors, hazards);
 }
 
 // Each thread must have finished its own chunks of the plane. The block reads the plane and the factors
 // until the barrier that follows.
 template <Dtype kDtype>
-GQ_DEVICE void quantize_tile(const MxJob& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
+GQ_DEVICE void quantize_tile(const Job& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
                              Factors& factors) {
-  const MxGeometry& g = job.plan.geometry;
   if (tile.on_edge) {
     clear_outside(plane, tile);
-    if (g.layout != Layout::kPlain) pad_scales(job.plan, span, tile);
+    if (job.plan.row.block_multiple > 1) pad_scales(job.plan, span, tile);
   }
   __syncthreads();
   const bool any_nan = __syncthreads_or(make_scales(job, span, tile, plane, factors)) != 0;
   const Hazards hazards{any_nan, any_nan || tile.cols < kTileCols || !job.aligned_codes};
-  if (g.format == Format::kE4M3) {
-    encode_tile<Format::kE4M3>(job, span, tile, plane, factors, hazards);
-  } else if (g.format == Format::kE5M2) {
-    encode_tile<Format::kE5M2>(job, span, tile, plane, factors, hazards);
-  } else {
-    encode_tile<Format::kE2M1>(job, span, tile, plane, factors, hazards);
+  switch (job.plan.scheme.element) {
+    case Element::kE4M3: return encode_tile<Element::kE4M3>(job, span, tile, plane, factors, hazards);
+    case Element::kE5M2: return encode_tile<Element::kE5M2>(job, span, tile, plane, factors, hazards);
+    case Element::kE2M1:
+    case Element::kE1M2: return encode_tile<Element::kE2M1>(job, span, tile, plane, factors, hazards);
+    case Element::kInt8: __builtin_unreachable();  // it has no power-of-two scales
   }
 }
 

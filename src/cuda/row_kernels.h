@@ -1,101 +1,83 @@
-// The kernels whose scales are float32: gate_gelu_quant and glu_quant.
+// The kernels whose scales are float32: gate_gelu_quant, glu_quant and quant.
 #pragma once
 
-#include "cuda/codes.h"
 #include "cuda/gated_tile.h"
+#include "cuda/job.h"
 
 namespace gatequant::cuda {
 
-template <Dtype kDtype>
-struct GatedShared {
-  Plane<kDtype> planes[2];
-};
+// encode_scaled() for values that share a scale.
+GQ_DEVICE Words<2> encode_under(Element element, float scale, const Floats& values) {
+  const float by = divisor(scale);
+  const float inverse = reciprocal(by);
+  const bool ordinary = has_safe_reciprocal(by);
+  const Floats quotients =
+      ordinary ? each([=](float value) { return divide_by_reciprocal(value, by, inverse); }, values)
+               : each([=](float value) { return value / by; }, values);
+  if (element == Element::kInt8) return encode_int8(quotients);
+  Words<2> codes = encode_fp8<Element::kE4M3>(quotients);
+  if (!ordinary) mark_nans(codes, quotients, traits(Element::kE4M3).nan_code);
+  return codes;
+}
 
-// Calls visit(tile, slot, factors) for each of this thread's slots, with its columns' `col_factors` or ones.
-template <Dtype kDtype, class Visit>
-GQ_DEVICE void for_each_gated_slot(const Source& source, const float* col_factors, Visit visit) {
-  Plane<kDtype>* planes = shared_memory<GatedShared<kDtype>>().planes;
-  for (int64_t row = int64_t{blockIdx.y} * kBlock; row < source.rows; row += int64_t{gridDim.y} * kBlock) {
-    const Tile band{row, 0, up_to(kBlock, source.rows - row), 0};
-    for (int64_t index = blockIdx.x; index * kTileCols < source.cols; index += gridDim.x) {
-      const Tile tile = tile_in(band, index, source.cols);
-      start_pair_copies(planes, source, tile);
+template <Dtype kDtype>
+GQ_DEVICE Chunk<kDtype> values_of(const Source& source, int64_t row, const Pairs<kDtype>& stored) {
+  return source.kind == SourceKind::kMatrix ? stored.first : forward(source, row, stored);
+}
+
+// For Source::rounds_activation.
+template <Dtype kDtype>
+GQ_DEVICE Floats twice_rounded(const Source& source, const Pairs<kDtype>& pairs) {
+  const Floats gate = widen<kDtype>(pairs.first);
+  const Chunk<kDtype> activated = with(source.glu.activation, [&](auto which) {
+    return to_chunk<kDtype>(Curve<which.value>::at(source.glu, gate).value());
+  });
+  const Floats values = widen<kDtype>(multiply<kDtype>(activated, pairs.second));
+  return source.clamp != INFINITY ? clamp(values, source.clamp) : values;
+}
+
+static_assert(kFloatBlock == kTileCols, "a tile's row has one scale");
+
+// For given scales, and float32 scales of blocks. A warp needs no rows but its own.
+template <Dtype kDtype, ScaleKind kScale>
+GQ_KERNEL(kTileThreads, kResidentTiles)
+void row_tile_kernel(const __grid_constant__ Job job) {
+  const Plan& plan = job.plan;
+  const Source& source = plan.source;
+  Plane<kDtype>* planes = shared_memory<Plane<kDtype>[2]>();
+  for (int64_t row = int64_t{blockIdx.y} * kTileRows; row < plan.rows;
+       row += int64_t{gridDim.y} * kTileRows) {
+    for (int64_t index = blockIdx.x; index < job.tiles; index += gridDim.x) {
+      const Tile tile = tile_in({row, 0, up_to(kTileRows, plan.rows - row), 0}, index, plan.cols);
+      start_copies(planes, source, kScale == ScaleKind::kGiven ? SourceKind::kGlu : source.kind, tile,
+                   job.aligned_inputs);
+      const int64_t col = tile.col + own_col();
+      const int left = tile.cols - own_col();
       const Floats factors =
-          col_factors != nullptr ? load_factors(col_factors, tile.col + own_col(), source.cols) : splat(1);
+          source.col_factors != nullptr ? load_factors(source.col_factors, col, plan.cols) : splat(1);
       finish_tile_copies();
-      for_each_slot(planes, source, tile, [&](const PairSlot<kDtype>& slot) { visit(tile, slot, factors); });
+      for_each_slot(planes, source, tile, [&](const PairSlot<kDtype>& slot) {
+        uint8_t* to = plan.row.data.line(slot.row) + col;
+        if constexpr (kScale == ScaleKind::kGiven) {
+          if (slot.inside) store_bytes(to, encode_int8(twice_rounded(source, slot.read()) * factors), left);
+        } else {
+          auto chunk = slot.inside ? values_of(source, slot.row, slot.read()) : Chunk<kDtype>{};
+          if (left < kLanes) keep_first_bits(chunk, left * byte_size(kDtype) * 8);
+          const Floats values = widen<kDtype>(chunk) * factors;
+          const uint32_t amax = largest_among<kRowThreads>(largest_magnitude(0, values));
+          if (!slot.inside) return;
+          const float scale = float_scale(plan.scheme.element, amax);
+          if (own_col() == 0)
+            store(plan.row.scales + (slot.row * plan.row.scales_per_row + index) * sizeof scale, scale);
+          store_bytes(to, encode_under(plan.scheme.element, scale, values), left);
+        }
+      });
       __syncwarp();
     }
   }
 }
 
-template <Dtype kDtype>
-GQ_KERNEL(kTileThreads, kResidentTiles)
-void gate_gelu_kernel(const __grid_constant__ GateGeluPlan plan) {
-  const Glu& glu = plan.source.glu;
-  for_each_gated_slot<kDtype>(
-      plan.source, plan.scale, [&](const Tile& tile, const PairSlot<kDtype>& slot, const Floats& scale) {
-        if (!slot.inside) return;
-        const Pairs<kDtype> pairs = slot.read();
-        const Floats gate = widen<kDtype>(pairs.first);
-        const Chunk<kDtype> gelu = glu.activation == Activation::kGeluTanh
-                                       ? to_chunk<kDtype>(activate<Activation::kGeluTanh>(glu, gate))
-                                       : to_chunk<kDtype>(activate<Activation::kGelu>(glu, gate));
-        Floats values = widen<kDtype>(multiply<kDtype>(gelu, pairs.second));
-        if (plan.clamp != INFINITY) values = clamp(values, plan.clamp);
-        store_bytes(plan.out.line(slot.row) + tile.col + own_col(), encode_int8(values * scale),
-                    tile.cols - own_col());
-      });
-}
-
-// encode_scaled() for chunks that share a scale.
-class ScaledEncoder {
- public:
-  GQ_DEVICE ScaledEncoder(RowFormat format, float scale)
-      : format_(format), divisor_(divisor(scale)), inverse_(reciprocal(divisor_)) {}
-
-  GQ_DEVICE Words<2> operator()(const Floats& values) const {
-    const bool ordinary = has_safe_reciprocal(divisor_);
-    const Floats quotients =
-        ordinary
-            ? each([this](float value) { return divide_by_reciprocal(value, divisor_, inverse_); }, values)
-            : each([this](float value) { return value / divisor_; }, values);
-    if (format_ == RowFormat::kInt8) return encode_int8(quotients);
-    Words<2> codes = encode_fp8<Format::kE4M3>(quotients);
-    if (!ordinary) mark_nans(codes, quotients, traits(Format::kE4M3).nan_code);
-    return codes;
-  }
-
- private:
-  RowFormat format_;
-  float divisor_;
-  float inverse_;
-};
-
-static_assert(kWideBlock == kTileCols, "a tile's row has one scale");
-
-template <Dtype kDtype>
-GQ_KERNEL(kTileThreads, kResidentTiles)
-void glu_quant_blocks_kernel(const __grid_constant__ GluQuantPlan plan) {
-  for_each_gated_slot<kDtype>(
-      plan.source, plan.smooth, [&](const Tile& tile, const PairSlot<kDtype>& slot, const Floats& smooth) {
-        const int left = tile.cols - own_col();
-        Floats values = splat(0);
-        if (slot.inside) {
-          Chunk<kDtype> chunk = forward(plan.source, slot.row, slot.read());
-          if (left < kLanes) keep_first_bits(chunk, left * byte_size(kDtype) * 8);
-          values = widen<kDtype>(chunk) * smooth;
-        }
-        const uint32_t amax = largest_among<kRowThreads>(largest_magnitude(0, values));
-        if (!slot.inside) return;
-        const float scale = float_scale(plan.format, amax);
-        if (own_col() == 0) plan.scales[slot.row * plan.scales_per_row() + tile.col / kWideBlock] = scale;
-        store_bytes(plan.data.line(slot.row) + tile.col + own_col(),
-                    ScaledEncoder(plan.format, scale)(values), left);
-      });
-}
-
-// ---- One scale a row: a block takes a whole row, and keeps its activations until the scale is known ----
+// ---- One scale a row: a thread block takes a whole row, and keeps its values until the scale is known ----
 
 inline constexpr int kMostRowThreads = 512;
 
@@ -104,12 +86,7 @@ struct alignas(kWideBytes) RowShared {
   // The kept chunks follow.
 };
 
-struct RowJob {
-  GluQuantPlan plan;
-  int64_t kept_cols;  // a multiple of kLanes; the columns past it are computed twice
-};
-
-GQ_DEVICE uint32_t largest_in_block(uint32_t amax, RowShared& shared) {
+GQ_DEVICE uint32_t largest_in_row(uint32_t amax, RowShared& shared) {
   constexpr int kMostWarps = kMostRowThreads / kWarp;
   amax = largest_among<kWarp>(amax);
   if (thread_index() % kWarp == 0) shared.warp_amax[thread_index() / kWarp] = amax;
@@ -118,45 +95,47 @@ GQ_DEVICE uint32_t largest_in_block(uint32_t amax, RowShared& shared) {
   return largest_among<kMostWarps>(warp * kWarp < blockDim.x ? shared.warp_amax[warp] : 0);
 }
 
+// The columns past job.kept_cols do not fit in shared memory, and are computed twice.
 template <Dtype kDtype>
 GQ_KERNEL(kDtype == Dtype::kFloat32 ? kMostRowThreads : kResidentTiles * kTileThreads, 1)
-void glu_quant_rows_kernel(const __grid_constant__ RowJob job) {
-  const GluQuantPlan& plan = job.plan;
+void whole_row_kernel(const __grid_constant__ Job job) {
+  const Plan& plan = job.plan;
   const Source& source = plan.source;
   auto& shared = shared_memory<RowShared>();
   auto* kept = reinterpret_cast<Chunk<kDtype>*>(&shared + 1);
   const int step = static_cast<int>(blockDim.x) * kLanes;
 
-  for (int64_t row = blockIdx.x; row < source.rows; row += gridDim.x) {
+  for (int64_t row = blockIdx.x; row < plan.rows; row += gridDim.x) {
     uint32_t amax = 0;
     // Two passes, for amax and for the codes, in one loop: they share most of their code.
 #pragma unroll 1
     for (bool encoding = false;; encoding = true) {
-      const ScaledEncoder encoder(plan.format, float_scale(plan.format, amax));
+      const float scale = float_scale(plan.scheme.element, amax);
+      if (encoding && thread_index() == 0) store(plan.row.scales + row * sizeof scale, scale);
       const int64_t first_computed = encoding ? job.kept_cols : 0;
       Pairs<kDtype> next{};
 #pragma unroll 1
-      for (int64_t col = thread_index() * kLanes - step; col < source.cols; col += step) {
+      for (int64_t col = thread_index() * kLanes - step; col < plan.cols; col += step) {
         const Pairs<kDtype> pairs = next;
-        if (col + step >= first_computed && col + step < source.cols) {
+        if (col + step >= first_computed && col + step < plan.cols) {
           next = load_pairs<kDtype>(source, row, col + step);
         }
         if (col < 0) continue;
         // Past the row's end the inputs are zeros. So are their values, unless none in the row is finite.
-        const auto chunk = col < first_computed ? kept[col / kLanes] : forward(source, row, pairs);
+        const auto chunk = col < first_computed ? kept[col / kLanes] : values_of(source, row, pairs);
         Floats values = widen<kDtype>(chunk);
-        if (plan.smooth != nullptr) values = values * load_factors(plan.smooth, col, source.cols);
+        if (source.col_factors != nullptr) values = values * load_factors(source.col_factors, col, plan.cols);
         if (encoding) {
-          store_bytes(plan.data.line(row) + col, encoder(values), up_to(kLanes, source.cols - col));
+          store_bytes(plan.row.data.line(row) + col, encode_under(plan.scheme.element, scale, values),
+                      up_to(kLanes, plan.cols - col));
         } else {
           if (col < job.kept_cols) kept[col / kLanes] = chunk;
           amax = largest_magnitude(amax, values);
         }
       }
       if (encoding) break;
-      amax = largest_in_block(amax, shared);
+      amax = largest_in_row(amax, shared);
     }
-    if (thread_index() == 0) plan.scales[row] = float_scale(plan.format, amax);
     __syncthreads();
   }
 }

@@ -8,11 +8,11 @@
 
 namespace gatequant::cuda {
 
-inline constexpr int kSumTasks = kBlock / kTileWarps;
+inline constexpr int kSumTasks = kTileRows / kTileWarps;
 static_assert(kSumLanes == kWarp * kLanes, "a warp holds the partial sums");
 
 template <Dtype kDtype>
-GQ_DEVICE void sum_row_weight_grads(const MxPlan& plan, const Tile& band, int task) {
+GQ_DEVICE void sum_row_weight_grads(const Plan& plan, const Tile& band, int task) {
   const Source& source = plan.source;
   const int row_in_band = task * kTileWarps + thread_index() / kWarp;
   if (row_in_band >= band.rows) return;
@@ -22,9 +22,9 @@ GQ_DEVICE void sum_row_weight_grads(const MxPlan& plan, const Tile& band, int ta
   // Past the row's end the inputs are zeros, whose terms change no sum.
   Floats partial = splat(0);
 #pragma unroll 1
-  for (int64_t pair = lane * kLanes; pair < source.pairs(); pair += kSumLanes) {
+  for (int64_t pair = lane * kLanes; pair < source.pairs; pair += kSumLanes) {
     const auto grad =
-        load_chunk<kDtype>(source.grad.line(row) + pair * byte_size(kDtype), source.pairs() - pair);
+        load_chunk<kDtype>(source.grad.line(row) + pair * byte_size(kDtype), source.pairs - pair);
     partial = partial + gradients_of(source, row, grad, load_pairs<kDtype>(source, row, pair)).weight;
   }
 

@@ -1,22 +1,23 @@
-// A tile is a band's 32 rows by 128 columns. A block of 128 threads works on it in shared memory.
+// A tile is 32 rows of one group by 128 columns. A thread block of 128 works on it in shared memory.
 #pragma once
 
 #include "cuda/chunk.h"
 
 namespace gatequant::cuda {
 
+inline constexpr int kTileRows = 32;
 inline constexpr int kTileCols = 128;
 inline constexpr int kTileThreads = 128;
 inline constexpr int kTileWarps = kTileThreads / kWarp;
-// Enough blocks on a multiprocessor that some always have loads in flight while others compute.
+// Enough thread blocks on a multiprocessor that some always have loads in flight while others compute.
 inline constexpr int kResidentTiles = 6;
 
-// Copying and activating give half a warp to a row, a chunk to each thread, and eight rows to a sweep.
-// A warp keeps its rows throughout, so those stages need no barrier across the block.
+// Copying and activating give half a warp to a row, and a chunk to each thread, so they do eight rows at
+// once. A warp keeps its rows throughout, and waits for no other warp.
 inline constexpr int kRowThreads = kTileCols / kLanes;
-inline constexpr int kSweepRows = kTileThreads / kRowThreads;
+inline constexpr int kRowsAtOnce = kTileThreads / kRowThreads;
 
-GQ_DEVICE int own_row() { return thread_index() / kRowThreads; }
+GQ_DEVICE int own_row() { return thread_index() % kTileThreads / kRowThreads; }
 GQ_DEVICE int own_col() { return thread_index() % kRowThreads * kLanes; }
 
 // Where a tile lies in its matrix, and how much of it is inside.
@@ -27,11 +28,8 @@ struct Tile {
   int cols;
   bool on_edge = false;  // at least where it ends its band or its group
 
-  GQ_DEVICE bool is_whole() const { return rows == kBlock && cols == kTileCols; }
+  GQ_DEVICE bool is_whole() const { return rows == kTileRows && cols == kTileCols; }
 };
-
-GQ_DEVICE int64_t first_block(const Tile& tile) { return tile.col >> 5; }
-GQ_DEVICE int64_t band_in(const GroupSpan& span, const Tile& tile) { return (tile.row - span.start) >> 5; }
 
 // Tile `index` of a band that is `cols` wide.
 GQ_DEVICE Tile tile_in(const Tile& band, int64_t index, int64_t cols) {
@@ -47,18 +45,15 @@ template <Dtype kDtype>
 struct alignas(kWideBytes) Plane {
   static constexpr int kRowBytes = kTileCols * byte_size(kDtype);
   static constexpr int kPitch = kRowBytes + kWideBytes;
-  static constexpr int kSweepPitch = kSweepRows * kPitch + 2 * kWideBytes;
+  static constexpr int kPitchOfEight = kRowsAtOnce * kPitch + 2 * kWideBytes;
 
-  uint8_t bytes[kBlock / kSweepRows * kSweepPitch];
+  uint8_t bytes[kTileRows / kRowsAtOnce * kPitchOfEight];
 
-  // Of a row from the first row of any sweep.
+  // Of a row, from any row whose number is a multiple of eight.
   GQ_DEVICE static int offset(uint32_t row) {
-    return row / kSweepRows * kSweepPitch + row % kSweepRows * kPitch;
+    return row / kRowsAtOnce * kPitchOfEight + row % kRowsAtOnce * kPitch;
   }
   GQ_DEVICE uint8_t* at(int row, int col) { return bytes + offset(row) + col * byte_size(kDtype); }
-  GQ_DEVICE uint8_t* at(int sweep, int row, int col) {
-    return bytes + sweep * kSweepPitch + row * kPitch + col * byte_size(kDtype);
-  }
 };
 
 // This thread's part of copying `rows` rows of `bytes` each, in units of 16, 4 or 2 bytes.
@@ -71,7 +66,7 @@ GQ_DEVICE void copy_rows(uint8_t* to, InLines from, int rows, int bytes) {
   to += start;
   const int wanted = bytes - start;
 #pragma unroll 1
-  for (int row = own_row(); row < rows; row += kSweepRows) {
+  for (int row = own_row(); row < rows; row += kRowsAtOnce) {
     if constexpr (kUnit == 2) {
       uint16_t values[kSteps];
 #pragma unroll
@@ -87,62 +82,38 @@ GQ_DEVICE void copy_rows(uint8_t* to, InLines from, int rows, int bytes) {
         if (i * kStep < wanted) start_copy<kUnit>(to + i * kStep, source + i * kStep);
       }
     }
-    source += kSweepRows * from.pitch;
-    to += Plane<kDtype>::kSweepPitch;
+    source += kRowsAtOnce * from.pitch;
+    to += Plane<kDtype>::kPitchOfEight;
   }
 }
 
+// Starts to copy any tile of `matrix` to the plane's columns from `first_col` on. The rest stays as it was.
 template <Dtype kDtype>
-GQ_COLD void copy_any_rows(uint8_t* to, InLines from, int rows, int bytes) {
-  const uint32_t misalignment =
-      low_bits(to) | low_bits(from.data) | static_cast<uint32_t>(from.pitch) | bytes;
-  if (misalignment % kWideBytes == 0) {
-    copy_rows<kDtype, kWideBytes>(to, from, rows, bytes);
-  } else if (kDtype == Dtype::kFloat32 || misalignment % 4 == 0) {
-    copy_rows<kDtype, 4>(to, from, rows, bytes);
-  } else {
-    copy_rows<kDtype, 2>(to, from, rows, bytes);
-  }
+GQ_COLD void start_any_copy(Plane<kDtype>& plane, InLines matrix, Tile tile, int first_col) {
+  uint8_t* to = plane.at(own_row(), first_col);
+  const InLines from{matrix.line(tile.row) + tile.col * byte_size(kDtype), matrix.pitch};
+  const int bytes = tile.cols * byte_size(kDtype);
+  const uint32_t misalignment = low_bits(to) | low_bits(from) | bytes;
+  if (misalignment % kWideBytes == 0) return copy_rows<kDtype, kWideBytes>(to, from, tile.rows, bytes);
+  if (kDtype == Dtype::kFloat32 || misalignment % 4 == 0)
+    return copy_rows<kDtype, 4>(to, from, tile.rows, bytes);
+  copy_rows<kDtype, 2>(to, from, tile.rows, bytes);
 }
 
-// Starts to copy a tile of `matrix` to the plane's columns from `first_col` on. The rest stays as it was.
+// The same, for a whole tile whose lines start on wide boundaries.
 template <Dtype kDtype>
-GQ_DEVICE void start_any_copy(Plane<kDtype>& plane, InLines matrix, const Tile& tile, int first_col) {
-  constexpr int kSize = byte_size(kDtype);
-  copy_any_rows<kDtype>(plane.at(0, own_row(), first_col),
-                        {matrix.line(tile.row) + tile.col * kSize, matrix.pitch}, tile.rows,
-                        tile.cols * kSize);
-}
-
-// Starts to copy kCount whole tiles that lie `apart` columns from each other, unless they are not aligned.
-template <int kCount, Dtype kDtype>
-GQ_DEVICE bool start_whole_copies(Plane<kDtype>* planes, InLines matrix, int64_t row, int64_t col,
-                                  int64_t apart) {
-  constexpr int kSize = byte_size(kDtype);
+GQ_DEVICE void start_whole_copy(Plane<kDtype>& plane, InLines matrix, int64_t row, int64_t col) {
   const uint32_t start = threadIdx.x % kRowThreads * kWideBytes;
-  const uint8_t* from = matrix.line(row + own_row()) + col * kSize + start;
-  if ((low_bits(matrix.data) | static_cast<uint32_t>(matrix.pitch | (col | apart) * kSize)) % kWideBytes != 0)
-    return false;
-  uint8_t* to = planes->at(0, own_row(), 0) + start;
+  const uint8_t* from = matrix.line(row + own_row()) + col * byte_size(kDtype) + start;
+  uint8_t* to = plane.at(own_row(), 0) + start;
 #pragma unroll
-  for (int sweep = 0; sweep < kBlock / kSweepRows; ++sweep) {
+  for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
 #pragma unroll
     for (int byte = 0; byte < Plane<kDtype>::kRowBytes; byte += kRowThreads * kWideBytes) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        start_copy<kWideBytes>(to + i * sizeof *planes + byte, from + i * apart * kSize + byte);
-      }
+      start_copy<kWideBytes>(to + plane.offset(down) + byte, from + byte);
     }
-    from += kSweepRows * matrix.pitch;
-    to += Plane<kDtype>::kSweepPitch;
+    from += kRowsAtOnce * matrix.pitch;
   }
-  return true;
-}
-
-template <Dtype kDtype>
-GQ_DEVICE void start_tile_copy(Plane<kDtype>& plane, InLines matrix, const Tile& tile, int first_col = 0) {
-  if (tile.is_whole() && start_whole_copies<1>(&plane, matrix, tile.row, tile.col, 0)) return;
-  start_any_copy(plane, matrix, tile, first_col);
 }
 
 // After this, a warp can read its own rows.
@@ -156,15 +127,12 @@ template <Dtype kDtype>
 GQ_DEVICE void clear_outside(Plane<kDtype>& plane, const Tile& tile) {
   if (tile.is_whole()) return;
 #pragma unroll 1
-  for (int sweep = 0; sweep < kBlock / kSweepRows; ++sweep) {
-    const int inside = sweep * kSweepRows + own_row() < tile.rows ? tile.cols - own_col() : 0;
+  for (int row = own_row(); row < kTileRows; row += kRowsAtOnce) {
+    const int inside = row < tile.rows ? tile.cols - own_col() : 0;
     if (inside >= kLanes) continue;
-    uint8_t* at = plane.at(sweep, own_row(), own_col());
-    Chunk<kDtype> chunk{};
-    if (inside > 0) {
-      chunk = load<Chunk<kDtype>>(at);
-      keep_first_bits(chunk, inside * byte_size(kDtype) * 8);
-    }
+    uint8_t* at = plane.at(row, own_col());
+    auto chunk = load<Chunk<kDtype>>(at);
+    keep_first_bits(chunk, inside * byte_size(kDtype) * 8);
     store(at, chunk);
   }
 }
@@ -175,7 +143,7 @@ GQ_DEVICE void write_tile(OutLines matrix, const Tile& tile, Plane<kDtype>& plan
   constexpr int kSize = byte_size(kDtype);
   constexpr int kPerStore = kWideBytes / kSize;
 #pragma unroll 1
-  for (int row = own_row(); row < tile.rows; row += kSweepRows) {
+  for (int row = own_row(); row < tile.rows; row += kRowsAtOnce) {
     uint8_t* line = matrix.line(tile.row + row) + tile.col * kSize;
 #pragma unroll
     for (int first = 0; first < kTileCols; first += kRowThreads * kPerStore) {
@@ -189,7 +157,7 @@ GQ_DEVICE void write_tile(OutLines matrix, const Tile& tile, Plane<kDtype>& plan
 // ---- Runs: the 16 neighbouring codes that a thread reads or writes at once, two to a tile ----
 
 inline constexpr int kRun = 2 * kLanes;
-inline constexpr int kRunsPerThread = kBlock * kTileCols / kRun / kTileThreads;
+inline constexpr int kRunsPerThread = kTileRows * kTileCols / kRun / kTileThreads;
 
 // Where a run starts in its tile.
 struct Run {

@@ -16,7 +16,12 @@ using Wide = Words<kWideBytes / 4>;
 
 // The mask changes nothing, but tells the compiler that division can be a shift.
 GQ_DEVICE int thread_index() { return static_cast<int>(threadIdx.x & 1023); }
-GQ_DEVICE uint32_t low_bits(const void* at) { return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(at)); }
+GQ_HD uint32_t low_bits(const void* at) { return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(at)); }
+
+template <class Byte>
+GQ_HD uint32_t low_bits(Lines<Byte> lines) {
+  return low_bits(lines.data) | static_cast<uint32_t>(lines.pitch);
+}
 
 // How many of `step` things are there, if `left` remain.
 GQ_DEVICE int up_to(int step, int64_t left) { return static_cast<int>(lesser<int64_t>(step, left)); }
@@ -120,13 +125,13 @@ struct Share {
 GQ_COLD void fill(Gap gap, uint32_t pattern, Share share) {
   if (gap.start.pitch == gap.bytes) gap = {gap.start, 1, gap.lines * gap.bytes};
   if (gap.lines == 0 || gap.bytes == 0) return;
-  // A line's pieces start from the wide boundary before it. A warp takes a whole piece.
-  constexpr int kPiece = 8 * kWarp * kWideBytes;
-  const int64_t pieces = ceil_div(gap.bytes + kWideBytes - 1, kPiece);
-  for (int64_t i = share.index; i < gap.lines * pieces; i += share.count) {
-    uint8_t* line = gap.start.line(i / pieces);
-    const int64_t first = i % pieces * kPiece - low_bits(line) % kWideBytes;
-    const int64_t end = lesser(first + kPiece, gap.bytes);
+  // A warp takes one part of a line at a time. Parts count from the wide boundary before the line.
+  constexpr int kPart = 8 * kWarp * kWideBytes;
+  const int64_t parts = ceil_div(gap.bytes + kWideBytes - 1, kPart);
+  for (int64_t i = share.index; i < gap.lines * parts; i += share.count) {
+    uint8_t* line = gap.start.line(i / parts);
+    const int64_t first = i % parts * kPart - low_bits(line) % kWideBytes;
+    const int64_t end = lesser(first + kPart, gap.bytes);
 #pragma unroll 1
     for (int64_t at = first + thread_index() % kWarp * kWideBytes; at < end; at += kWarp * kWideBytes) {
       if (at >= 0 && at + kWideBytes <= end) {

@@ -47,8 +47,13 @@ const Backend& backend_for(gq_device device) {
 gq_device device_of([[maybe_unused]] const void* address) {
 #ifdef GATEQUANT_WITH_CUDA
   cudaPointerAttributes place{};
-  if (cudaPointerGetAttributes(&place, address) != cudaSuccess) {
-    cudaGetLastError();  // no driver, so no device memory; a later launch must not see this error
+  if (const cudaError_t error = cudaPointerGetAttributes(&place, address); error != cudaSuccess) {
+    int driver_version = 0;
+    cudaDriverGetVersion(&driver_version);
+    cudaGetLastError();  // a later launch must not see this error
+    // With a driver and a GPU, this may be device memory. A call on cuda:0 then reports what is wrong.
+    if (driver_version != 0 && error != cudaErrorNoDevice && error != cudaErrorStubLibrary)
+      return {GQ_CUDA, 0};
   } else if (place.type == cudaMemoryTypeDevice || place.type == cudaMemoryTypeManaged) {
     return {GQ_CUDA, place.device};
   }

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <list>
 
-#include "ops/mx_call.h"
+#include "ops/call.h"
 #include "tester/tester.h"
 
 namespace gatequant::test {
@@ -52,12 +52,12 @@ class BrokenEnds : public testing::TestWithParam<std::vector<int64_t>> {
   template <class Check>
   static void for_each_setting(Check check) {
     for (const Target& target : targets()) {
-      for (const int32_t layout : kLayouts) {
+      for (const int32_t layout : numbers_of<Layout>()) {
         SCOPED_TRACE(testing::Message() << target.name << ", layout " << layout);
         DeviceTensors tensors(target);
         const gq_tensor ends =
             tensors.place(gq_vector(nullptr, GQ_INT64, std::ssize(GetParam())), GetParam().data());
-        gq_mx_options mx = gq_mx_defaults();
+        gq_mx_options mx = short_groups_allowed();
         mx.layout = layout;
         mx.group_ends = &ends;
         check(*target.backend, tensors, mx);
@@ -66,11 +66,19 @@ class BrokenEnds : public testing::TestWithParam<std::vector<int64_t>> {
   }
 };
 
-gq_mx_outputs place_outputs(DeviceTensors& tensors, const MxCall& call) {
-  gq_mx_outputs out;
-  call.describe(&out);
-  return {tensors.place(out.row_data),   tensors.place(out.row_scales),  tensors.place(out.col_data),
-          tensors.place(out.col_scales), tensors.place(out.padded_ends), tensors.place(out.row_weight_grad)};
+ByRole<gq_tensor> place_outputs(DeviceTensors& tensors, const Call& call) {
+  ByRole<gq_tensor> out;
+  for (const auto& role : kChoices<Role>) out[role.value] = tensors.place(call.describe(role.value));
+  return out;
+}
+
+ByRole<gq_tensor> run(const Backend& backend, DeviceTensors& tensors, const Request& request) {
+  Call call(request);
+  ByRole<gq_tensor> out = place_outputs(tensors, call);
+  ByRole<const gq_tensor*> outputs;
+  for (const auto& role : kChoices<Role>) outputs[role.value] = &out[role.value];
+  EXPECT_STREQ(backend.run(call.plan(outputs), {}), nullptr);
+  return out;
 }
 
 TEST_P(BrokenEnds, GiveNanScalesAndNothingStale) {
@@ -80,16 +88,15 @@ TEST_P(BrokenEnds, GiveNanScalesAndNothingStale) {
     const gq_tensor weight = tensors.place(gq_vector(nullptr, GQ_FLOAT32, kRows));
     gq_glu_options glu = gq_glu_defaults();
     glu.row_weight = &weight;
-    for (MxCall call :
-         {MxCall::identity(&x, mx), MxCall::glu(&x, glu, mx), MxCall::glu_backward(&grad, &x, glu, mx)}) {
-      const gq_mx_outputs out = place_outputs(tensors, call);
-      ASSERT_STREQ(backend.run(call.plan(&out), {}), nullptr);
-      EXPECT_TRUE(tensors.holds_only<uint8_t>(out.row_scales, kNanScale));
-      EXPECT_TRUE(tensors.holds_only<uint8_t>(out.col_scales, kNanScale));
-      EXPECT_TRUE(tensors.holds_only<uint8_t>(out.row_data, 0));
-      EXPECT_TRUE(tensors.holds_only<uint8_t>(out.col_data, 0));
-      EXPECT_TRUE(tensors.holds_only<int32_t>(out.padded_ends, 0));
-      EXPECT_TRUE(tensors.holds_only(out.row_weight_grad, kNanBits));
+    for (const Request& request : {presets::mx_quant(&x, &mx), presets::glu_mx_quant(&x, &glu, &mx),
+                                   presets::glu_backward_mx_quant(&grad, &x, &glu, &mx)}) {
+      const auto out = run(backend, tensors, request);
+      EXPECT_TRUE(tensors.holds_only<uint8_t>(out[Role::kRowScales], kNanScale));
+      EXPECT_TRUE(tensors.holds_only<uint8_t>(out[Role::kColScales], kNanScale));
+      EXPECT_TRUE(tensors.holds_only<uint8_t>(out[Role::kRowData], 0));
+      EXPECT_TRUE(tensors.holds_only<uint8_t>(out[Role::kColData], 0));
+      EXPECT_TRUE(tensors.holds_only<int32_t>(out[Role::kPaddedEnds], 0));
+      EXPECT_TRUE(tensors.holds_only(out[Role::kRowWeightGrad], kNanBits));
     }
   });
 }
@@ -98,8 +105,11 @@ TEST_P(BrokenEnds, DequantizeToNans) {
   for_each_setting([](const Backend& backend, DeviceTensors& tensors, gq_mx_options mx) {
     mx.axes = GQ_AXES_COL;
     const gq_tensor out = tensors.place(gq_matrix(nullptr, GQ_BFLOAT16, kRows, kCols + 1));
-    const gq_mx_outputs side = place_outputs(tensors, MxCall::identity(&out, mx));
-    ASSERT_STREQ(backend.run(plan_dequantize(&side.col_data, &side.col_scales, mx, &out), {}), nullptr);
+    const Request request = presets::mx_dequantize(&out, &mx);
+    const auto side = place_outputs(tensors, Call(request));
+    ASSERT_STREQ(
+        backend.run(Call::plan_dequantize(request, &side[Role::kColData], &side[Role::kColScales]), {}),
+        nullptr);
     EXPECT_TRUE(tensors.holds_only(out, narrow(Dtype::kBfloat16, NAN)));
   });
 }
@@ -121,16 +131,15 @@ TEST(Cuda, DualAxisEndsMustReachTheLastRow) {
     const std::array<int32_t, 2> short_ends = {40, kRows - 1};
     const gq_tensor ends = tensors.place(gq_vector(nullptr, GQ_INT32, 2), short_ends.data());
     const gq_tensor x = tensors.place(gq_matrix(nullptr, GQ_FLOAT16, kRows, 2 * kCols));
-    MxCall call = MxCall::dual_axis(&x, &ends, gq_dual_axis_defaults());
-    const gq_mx_outputs out = place_outputs(tensors, call);
-    ASSERT_STREQ(target.backend->run(call.plan(&out), {}), nullptr);
-    EXPECT_TRUE(tensors.holds_only<uint8_t>(out.row_scales, kNanScale));
-    EXPECT_TRUE(tensors.holds_only<uint8_t>(out.col_scales, kNanScale));
+    const auto out =
+        run(*target.backend, tensors, presets::swiglu_mx_quant_with_dual_axis(&x, &ends, nullptr));
+    EXPECT_TRUE(tensors.holds_only<uint8_t>(out[Role::kRowScales], kNanScale));
+    EXPECT_TRUE(tensors.holds_only<uint8_t>(out[Role::kColScales], kNanScale));
   }
 }
 
 TEST(Cuda, AnyBlockCapGivesTheSameBytes) {
-  for (const CallKind call : kCalls) {
+  for (const auto& [call, word, name] : kChoices<CallKind>) {
     Case c = sized(call, 200, 416);
     c.group_ends = {0, 33, 34, 170};
     c.row_weight = true;
@@ -149,17 +158,17 @@ TEST(Cuda, MoreRowsThanAGridAxisAllows) {
 
 // Aligned shapes take the wide loads and stores, which random ones seldom do throughout.
 TEST(Cuda, WholeTilesInEveryLayout) {
-  for (const CallKind call : kCalls) {
+  for (const auto& [call, word, name] : kChoices<CallKind>) {
     Case c = sized(call, 64, 256);
     c.data = Data::kWide;
     for (const gq_dtype dtype : {GQ_BFLOAT16, GQ_FLOAT16, GQ_FLOAT32}) {
-      for (const int32_t layout : kLayouts) {
+      for (const int32_t layout : numbers_of<Layout>()) {
         for (const gq_dtype fmt : {GQ_E4M3, GQ_E2M1}) {
           c.dtype = dtype;
           c.mx.layout = layout;
           c.mx.fmt = fmt;
           c.glu.gate = (c.glu.gate + 1) % 3;
-          c.glu_quant.block = fmt == GQ_E4M3 ? kWideBlock : 0;
+          c.glu_quant.block = fmt == GQ_E4M3 ? kFloatBlock : 0;
           EXPECT_TRUE(matches_reference(c));
         }
       }

@@ -10,13 +10,7 @@ class Emulated final : public Backend {
  public:
   Emulated(bool reversed, bool converts_to_fp8) : reversed_(reversed), converts_to_fp8_(converts_to_fp8) {}
 
-  Failure run(const MxPlan& plan, const Execution& execution) const override {
-    return emulate(plan, execution);
-  }
-  Failure run(const GateGeluPlan& plan, const Execution& execution) const override {
-    return emulate(plan, execution);
-  }
-  Failure run(const GluQuantPlan& plan, const Execution& execution) const override {
+  Failure run(const Plan& plan, const Execution& execution) const override {
     return emulate(plan, execution);
   }
   Failure run(const DequantizePlan& plan, const Execution& execution) const override {
@@ -24,8 +18,8 @@ class Emulated final : public Backend {
   }
 
  private:
-  template <class Plan>
-  Failure emulate(const Plan& plan, const Execution& execution) const {
+  template <class AnyPlan>
+  Failure emulate(const AnyPlan& plan, const Execution& execution) const {
     emulator::settings.reversed = reversed_;
     emulator::settings.converts_to_fp8 = converts_to_fp8_;
     return cuda::backend().run(plan, execution);

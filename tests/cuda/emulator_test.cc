@@ -3,7 +3,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/transfers.h"
-#include "ops/mx_call.h"
+#include "ops/call.h"
 #include "reference/backend.h"
 #include "tester/tester.h"
 
@@ -19,7 +19,7 @@ const char* run_warp(Kernel kernel) {
 
 // Between them, these reach every barrier with more work for the block to do after it.
 bool all_kernels_match() {
-  for (const CallKind call : kCalls) {
+  for (const auto& [call, word, name] : kChoices<CallKind>) {
     for (const auto& [cols, blocks] : {std::pair{300, 1}, {45, 2}}) {
       Case c{.call = call,
              .rows = 70,
@@ -126,14 +126,14 @@ TEST(Emulator, OffsetsPass32Bits) {
   x.strides[0] = kPitch / 2;
   gq_mx_options mx = gq_mx_defaults();
   mx.axes = GQ_AXES_ROW;
-  MxCall call = MxCall::glu(&x, gq_glu_defaults(), mx);
-  gq_mx_outputs out;
-  call.describe(&out);
-  std::vector<uint8_t> scales(extent_bytes(out.row_scales));
-  out.row_scales.data = scales.data();
-  out.row_data.data = y_memory.bytes().data();
-  out.row_data.strides[0] = kPitch;
-  const MxPlan plan = call.plan(&out);
+  Call call(presets::glu_mx_quant(&x, nullptr, &mx));
+  gq_tensor data = call.describe(Role::kRowData);
+  gq_tensor scales = call.describe(Role::kRowScales);
+  std::vector<uint8_t> scale_bytes(extent_bytes(scales));
+  scales.data = scale_bytes.data();
+  data.data = y_memory.bytes().data();
+  data.strides[0] = kPitch;
+  const Plan& plan = call.plan({{&data, &scales}});
   reference::backend().run(plan, {});
   const std::vector<uint8_t> expected = y_rows();
   ASSERT_STREQ(backend().run(plan, {}), nullptr);
