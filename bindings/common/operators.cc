@@ -116,21 +116,21 @@ std::array<Operator, kOperatorCount> make_operators() {
   }};
 }
 
-int32_t number_for(const Field& field, std::string_view text) {
-  const auto word = std::ranges::find(field.words, text, &Word::text);
-  if (word != field.words.end()) return word->number;
-  fail(field.name == std::string_view("dtype") ? GQ_BAD_DTYPE : GQ_BAD_VALUE, field.name, " is \"", text,
-       "\", but must be ", one_of(field.words, [](const Word& choice) { return choice.text; }));
-}
-
 }  // namespace
+
+int32_t Field::number_for(std::string_view text) const {
+  const auto word = std::ranges::find(words, text, &Word::text);
+  if (word != words.end()) return word->number;
+  fail(name == std::string_view("dtype") ? GQ_BAD_DTYPE : GQ_BAD_VALUE, name, " is \"", text,
+       "\", but must be ", one_of(words, [](const Word& choice) { return choice.text; }));
+}
 
 void Field::set(Options& options, const Value& value, const gq_tensor* tensor) const {
   const auto assign = [&]<class To, class From>(To* to, const From& from) {
     if constexpr (std::is_pointer_v<To>) {
       if (std::is_same_v<From, Array>) *to = tensor;
     } else if constexpr (std::is_same_v<From, std::string_view>) {
-      *to = static_cast<To>(number_for(*this, from));
+      *to = static_cast<To>(number_for(from));
     } else if constexpr (std::is_arithmetic_v<From>) {
       *to = static_cast<To>(from);
     }

@@ -55,6 +55,7 @@ struct Field {
 
   bool is_array() const { return kind >= Kind::kDense; }
   bool takes_none() const { return preset == "None"; }
+  int32_t number_for(std::string_view text) const;
   // `tensor` stands for the value if that is an array, and need not be filled in yet.
   void set(Options& options, const Value& value, const gq_tensor* tensor) const;
 };

@@ -10,11 +10,12 @@ namespace {
 
 constexpr const char* kNamespace = "gatequant";
 
-// Two for each operator: the second fills the caller's outputs.
+constexpr std::array<Form, 4> kForms{{{false, false}, {true, false}, {false, true}, {true, true}}};
+
 template <size_t kIndex>
 void kernel(Slot* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   try {
-    run_on_stack(operators()[kIndex / 2], kIndex % 2 == 1, stack);
+    run_on_stack(operators()[kIndex / kForms.size()], kForms[kIndex % kForms.size()], stack);
   } catch (const CallError& error) {
     failure = error;
     throw;
@@ -23,27 +24,27 @@ void kernel(Slot* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
 
 constexpr auto kKernels = []<size_t... kIndex>(std::index_sequence<kIndex...> /*indices*/) {
   return std::array{kernel<kIndex>...};
-}(std::make_index_sequence<2 * kOperatorCount>());
+}(std::make_index_sequence<kForms.size() * kOperatorCount>());
 
-const char* schema_type(Kind kind) {
+const char* schema_type(Kind kind, Form form) {
   switch (kind) {
     case Kind::kFlag: return "bool";
     case Kind::kInteger: return "int";
     case Kind::kSize: return "SymInt";
     case Kind::kReal: return "float";
-    case Kind::kText: return "str";
+    case Kind::kText: return form.numbered ? "int" : "str";
     default: return "Tensor";
   }
 }
 
-std::string signature_of(const Operator& op, bool into) {
-  std::string text = into ? "(Tensor(a!)[] out, " : "(";
+std::string signature_of(const Operator& op, Form form) {
+  std::string text = form.into ? "(Tensor(a!)[] out, " : "(";
   for (const Field& field : op.fields) {
-    text +=
-        text_of(&field == op.fields.data() ? "" : ", ", schema_type(field.kind),
-                field.takes_none() ? "? " : " ", field.name, field.preset.empty() ? "" : "=", field.preset);
+    if (&field != op.fields.data()) text += ", ";
+    text += text_of(schema_type(field.kind, form), field.takes_none() ? "? " : " ", field.name);
+    if (!field.preset.empty() && !form.numbered) text += text_of('=', field.preset);
   }
-  return text_of(text, ") -> ", into ? "()" : op.returns);
+  return text_of(text, ") -> ", form.into ? "()" : op.returns);
 }
 
 void load_abi(const char* extension) {
@@ -82,10 +83,10 @@ void register_operators(const char* extension) {
   succeed(abi.library_init_impl(kNamespace, "CPU", __FILE__, __LINE__, &cpu), "take CPU kernels");
   succeed(abi.library_init_impl(kNamespace, "CUDA", __FILE__, __LINE__, &cuda), "take CUDA kernels");
   for (size_t i = 0; i < kKernels.size(); ++i) {
-    const Operator& op = operators()[i / 2];
-    const bool into = i % 2 == 1;
-    const std::string name = text_of(op.name, into ? "_into" : "");
-    succeed(abi.library_def(schemas, (name + signature_of(op, into)).c_str()), "define an operator");
+    const Operator& op = operators()[i / kForms.size()];
+    const Form form = kForms[i % kForms.size()];
+    const std::string name = text_of(form.numbered ? "_" : "", op.name, form.into ? "_into" : "");
+    succeed(abi.library_def(schemas, (name + signature_of(op, form)).c_str()), "define an operator");
     for (Library device : {cpu, cuda})
       succeed(abi.library_impl(device, name.c_str(), kKernels[i], kAbiVersion), "take a kernel");
   }

@@ -6,12 +6,17 @@
 
 namespace gatequant::bindings::torch {
 
-// Defines each operator, and NAME_into, which fills the caller's outputs. `extension` is torch._C's path.
+// The ways in which each operator is defined.
+struct Form {
+  bool into;      // NAME_into: the stack starts with a list of outputs to fill, and there are no results
+  bool numbered;  // _NAME: words come as their numbers, which cross the ABI far faster. For eager calls only.
+};
+
+// `extension` is torch._C's path.
 void register_operators(const char* extension);
 
-// Takes the arguments from `stack` and leaves the results there. With `into`, the stack starts with a list
-// of outputs to fill, and there are no results.
-void run_on_stack(const Operator& op, bool into, Slot* stack);
+// Takes the arguments from `stack` and leaves the results there.
+void run_on_stack(const Operator& op, Form form, Slot* stack);
 
 // This thread's latest failure in an operator. An exception loses its kind on its way through torch.
 inline thread_local std::optional<CallError> failure;

@@ -159,14 +159,14 @@ class TorchHost final : public Host {
   std::vector<Owned<Tensor>> results_;
 };
 
-Argument adopt(const Field& field, Slot slot) {
+Argument adopt(const Field& field, Form form, Slot slot) {
   if (field.takes_none()) {
     const std::unique_ptr<Slot> inner(std::bit_cast<Slot*>(slot));
     if (inner == nullptr) return {};
     slot = *inner;
   }
   if (field.is_array()) return Owned<Tensor>(std::bit_cast<Tensor>(slot));
-  if (field.kind == Kind::kText) return Owned<String>(std::bit_cast<String>(slot));
+  if (field.kind == Kind::kText && !form.numbered) return Owned<String>(std::bit_cast<String>(slot));
   return slot;
 }
 
@@ -194,11 +194,12 @@ Value value_from(const Field& field, const Argument& argument) {
 
 }  // namespace
 
-void run_on_stack(const Operator& op, bool into, Slot* stack) {
+void run_on_stack(const Operator& op, Form form, Slot* stack) {
   // All of the stack is taken before anything can fail.
   std::vector<Argument> arguments(op.fields.size());
-  for (size_t i = 0; i < arguments.size(); ++i) arguments[i] = adopt(op.fields[i], stack[into ? i + 1 : i]);
-  const auto outputs = into ? adopt_list(stack[0]) : std::vector<Owned<Tensor>>();
+  for (size_t i = 0; i < arguments.size(); ++i)
+    arguments[i] = adopt(op.fields[i], form, stack[form.into ? i + 1 : i]);
+  const auto outputs = form.into ? adopt_list(stack[0]) : std::vector<Owned<Tensor>>();
 
   std::vector<Array> given(outputs.size());
   for (size_t i = 0; i < given.size(); ++i) given[i] = view_of("out", outputs[i].get(), true);
@@ -206,8 +207,8 @@ void run_on_stack(const Operator& op, bool into, Slot* stack) {
   for (size_t i = 0; i < values.size(); ++i) values[i] = value_from(op.fields[i], arguments[i]);
 
   TorchHost host;
-  op.run(host, values, into ? Out(given) : Out());
-  if (!into) host.hand_over(stack, op.returns == "Tensor[]");
+  op.run(host, values, form.into ? Out(given) : Out());
+  if (!form.into) host.hand_over(stack, op.returns == "Tensor[]");
 }
 
 }  // namespace gatequant::bindings::torch

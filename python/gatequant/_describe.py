@@ -26,23 +26,25 @@ class Description(NamedTuple):
 
 def describe(operator: str, arguments: dict[str, Any]) -> Description:
     """Checks the options. Those that `arguments` lacks take their defaults, and sizes may be symbolic."""
-    outputs, *rest = _native.describers[operator](arguments)
+    outputs, *rest = _native.operators[operator].describe(arguments)
     return Description([Output(*output) for output in outputs], *rest)
 
 
-_roles: dict[tuple[object, ...], tuple[str, ...]] = {}
+_ROLES = ("row_data", "row_scales", "col_data", "col_scales", "padded_ends", "row_weight_grad")
+_places: dict[tuple[object, ...], tuple[int, ...]] = {}
 
 
-def mx_roles(operator: str, fmt: str, axes: str, layout: str, grouped: bool, weighted: bool) -> tuple[str, ...]:
-    """What each of an MX operator's outputs is for."""
-    key = (operator, fmt, axes, layout, grouped, weighted)
-    if (roles := _roles.get(key)) is None:
+def mx_places(*options: Any) -> tuple[int, ...]:
+    """Where each of _ROLES is among an MX operator's outputs, or -1."""
+    if (places := _places.get(options)) is None:
+        operator, fmt, axes, layout, grouped, weighted = options
         present = {"v": True, "x": True, "group_ends": grouped, "row_weight": weighted}
         arrays = {name: np.empty((0, 0)) for name in present if present[name]}
         outputs = describe(operator, arrays | {"fmt": fmt, "axes": axes, "layout": layout}).outputs
-        roles = _roles[key] = tuple(output.role for output in outputs)
-    return roles
+        found = {output.role: place for place, output in enumerate(outputs)}
+        places = _places[options] = tuple(found.get(role, -1) for role in _ROLES)
+    return places
 
 
 # As torch.compiler.assume_constant_result does, which would import the compiler.
-mx_roles._dynamo_marked_constant = True  # type: ignore[attr-defined]
+mx_places._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
-from gatequant import _native
+from gatequant._native import operators
 
 # Imported now, not at the first call, so that a saved graph finds torch.ops.gatequant.
 try:
@@ -15,6 +16,7 @@ except ImportError as error:
 else:
     WHY_NO_TORCH = ""
 
+SEQUENCES = (list, tuple, range)
 _FORMAT_OF_DTYPE = {
     "float8_e5m2": "e5m2",
     "float8_e4m3fn": "e4m3",
@@ -23,23 +25,21 @@ _FORMAT_OF_DTYPE = {
 }
 
 
-def run(operator: str, arguments: tuple[Any, ...], out: Sequence[Any] | None) -> Any:
+def run(operator: str, arguments: tuple[Any, ...], out: list[Any] | None) -> Any:
     """Returns the operator's new output, or sequence of outputs; with `out`, fills those instead."""
     first = arguments[0]
+    if isinstance(first, ndarray):
+        return operators[operator].run_on_numpy(arguments, out)
     if not WHY_NO_TORCH and isinstance(first, _torch.Tensor):
         return _torch.run(operator, arguments, out)
-    if isinstance(first, np.ndarray):
-        return _native.numpy_operators[operator](arguments, out)
     raise TypeError(
         f"the first argument of {operator} is of type {type(first).__name__}, "
         f"but must be a torch tensor or a NumPy array{WHY_NO_TORCH}"
     )
 
 
-def ends_like(ends: Any, matrix: Any) -> Any:
-    """Group ends given as a list become an array of the matrix's kind."""
-    if not isinstance(ends, (list, tuple, range)):
-        return ends
+def ends_like(ends: Sequence[int], matrix: Any) -> Any:
+    """Group ends given as a list, as an array of the matrix's kind."""
     if not WHY_NO_TORCH and isinstance(matrix, _torch.Tensor):
         return _torch.torch.tensor(ends, dtype=None if ends else _torch.torch.int64, device=matrix.device)
     return np.array(ends, None if ends else np.int64)
@@ -50,9 +50,7 @@ def is_exporting() -> bool:
 
 
 def dtype_name(dtype: object) -> str:
-    """The name of a torch dtype, a NumPy dtype or a NumPy scalar type. A name stays as it is."""
-    if isinstance(dtype, str):
-        return dtype
+    """The name of a torch dtype, a NumPy dtype or a NumPy scalar type."""
     return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 

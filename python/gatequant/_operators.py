@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gatequant import _native
-from gatequant._hosts import ends_like, format_name, run
+from gatequant._hosts import SEQUENCES, ends_like, format_name, run
 from gatequant._pairs import run_mx
 from gatequant._results import Array, DualAxis, Layout, MxPair, ScaledRows
 
@@ -20,8 +20,6 @@ Gate: TypeAlias = Literal["left", "right", "interleaved"]
 Axes: TypeAlias = Literal["both", "row", "col"]
 ScaleRule: TypeAlias = Literal["rceil", "floor", "ceil", "even"]
 Rounding: TypeAlias = Literal["rint", "floor", "round"]
-
-_SEQUENCES = (tuple, list)
 
 
 def gate_gelu_quant(
@@ -41,7 +39,7 @@ def gate_gelu_quant(
         clamp_value = 128.0
     elif constrain is None:
         raise ValueError(f"clamp_value is {clamp_value}, but constrain is left out: pass True, or False")
-    gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
+    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
     arguments = (gates, scale, constrain, clamp_value, approximate, up)
     result: Array = run("gate_gelu_quant", arguments, None if out is None else [out])
     return result if out is None else out
@@ -66,10 +64,10 @@ def swiglu_mx_quant_with_dual_axis(
     """
     if activate_left is None:  # torch would take it for False
         raise TypeError("activate_left is None, but must be a bool")
-    gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
+    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
     if type(dst_type) is not int:
         dst_type = _dst_type_number(dst_type)
-    if group_index is not None:
+    if isinstance(group_index, SEQUENCES):
         group_index = ends_like(group_index, gates)
     arguments = (gates, group_index, activate_left, round_mode, scale_alg, dst_type, max_dtype_value, up)
     return DualAxis(*_run_several("swiglu_mx_quant_with_dual_axis", arguments, out))
@@ -93,7 +91,7 @@ def mx_quant(
     `allow_unused_rows` the last may stop short; later rows are not read, and give zeros. The "gemm" layout is the
     one that scaled matrix products take.
     """
-    mx = (fmt, axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
+    mx = (format_name(fmt), axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
     return run_mx("mx_quant", (v,), mx, (), False, out)
 
 
@@ -119,9 +117,9 @@ def glu_mx_quant(
 
     SiLU is gate * sigmoid(`alpha` * gate). `limit` caps the gate from above and clamps up on both sides.
     """
-    gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
+    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
     inputs = (gates, activation, gate, alpha, limit, up_bias, row_weight)
-    mx = (fmt, axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
+    mx = (format_name(fmt), axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
     return run_mx("glu_mx_quant", inputs, mx, (up,), False, out)
 
 
@@ -148,9 +146,9 @@ def glu_backward_mx_quant(
 
     With `row_weight`, that weight's gradient is the result's `row_weight_grad`.
     """
-    gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
+    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
     inputs = (grad, gates, activation, gate, alpha, limit, up_bias, row_weight)
-    mx = (fmt, axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
+    mx = (format_name(fmt), axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
     return run_mx("glu_backward_mx_quant", inputs, mx, (up,), row_weight is not None, out)
 
 
@@ -172,7 +170,7 @@ def glu_quant(
 
     There is one scale for each row, or with `block=128` for each 128 columns of it.
     """
-    gates, up = _halves(x) if isinstance(x, _SEQUENCES) else (x, None)
+    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
     arguments = (gates, activation, gate, alpha, limit, up_bias, row_weight, format_name(fmt), block, smooth, up)
     return ScaledRows(*_run_several("glu_quant", arguments, out))
 
@@ -207,7 +205,7 @@ def _dst_type_number(dst_type: object) -> int:
 def _run_several(operator: str, arguments: tuple[Any, ...], out: Sequence[Any] | None) -> Any:
     if out is None:
         return run(operator, arguments, None)
-    if not isinstance(out, _SEQUENCES):
+    if not isinstance(out, SEQUENCES):
         raise TypeError(f"out is of type {type(out).__name__}, but must be a tuple of the call's outputs")
     run(operator, arguments, list(out))
     return out

@@ -4,39 +4,30 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
-from gatequant._describe import mx_roles
-from gatequant._hosts import ends_like, format_name, is_exporting, run
+from gatequant._describe import mx_places
+from gatequant._hosts import SEQUENCES, ends_like, is_exporting, run
 from gatequant._results import MxPair, MxTensor
 
 
-def _arrays_of(pair: MxPair[Any], roles: tuple[str, ...]) -> list[Any]:
+def _arrays_of(pair: MxPair[Any], has_row: bool, has_col: bool, padded: bool) -> list[Any]:
+    """A pair's memory, in the order of the roles."""
     if not isinstance(pair, MxPair):
         raise TypeError(f"out is of type {type(pair).__name__}, but must be an MxPair")
     row, col = pair.row, pair.col
-    held = {} if row is None else {"row_data": row.data, "row_scales": row.scales}
+    if (row is None) == has_row or (col is None) == has_col:
+        raise ValueError("out has other sides than axes asks for")
+    arrays = [] if row is None else [row.data, row.scales]
     if col is not None:
-        held["col_data"], held["col_scales"] = col.data, col.scales
-        if "padded_ends" in roles and col.group_ends is not None:
-            held["padded_ends"] = col.group_ends
-    if pair.row_weight_grad is not None:
-        held["row_weight_grad"] = pair.row_weight_grad
-    if tuple(held) != roles:
-        raise ValueError(f"out has other sides than this call makes: it holds {list(held)}, not {list(roles)}")
-    return list(held.values())
+        arrays += (col.data, col.scales, col.group_ends) if padded else (col.data, col.scales)
+    return arrays if pair.row_weight_grad is None else [*arrays, pair.row_weight_grad]
 
 
-def _redescribe(side: MxTensor[Any], now: MxTensor[Any], exporting: bool) -> None:
-    """Overwritten memory may now hold other groups, or another format of the same size."""
-    if not exporting:
-        side.shape, side.fmt, side.axis, side.layout = now.shape, now.fmt, now.axis, now.layout
-        side.group_ends, side.unpadded_ends = now.group_ends, now.unpadded_ends
-        side.allow_unused_rows = now.allow_unused_rows
-        return
-    # An exported program can write to its arguments' tensors, and change nothing else of them.
-    for name in ("shape", "fmt", "axis", "layout", "allow_unused_rows", "group_ends", "unpadded_ends"):
-        old, new = getattr(side, name), getattr(now, name)
+def _write_description(side: MxTensor[Any], *fields: Any) -> None:
+    """An exported program can write to its arguments' tensors, and change nothing else of them."""
+    for name, new in zip(MxTensor.__match_args__, fields, strict=True):
+        old = getattr(side, name)
         if getattr(old, "shape", old) != getattr(new, "shape", new):
             raise ValueError(f"out has another {name} than this call's result, which an exported program cannot change")
         if hasattr(new, "shape") and old is not new:
@@ -48,30 +39,34 @@ def run_mx(
 ) -> MxPair[Any]:
     """`source` is the arguments before the MX options, and `up` holds that argument if the operator has it."""
     fmt, axes, scale_rule, rounding, layout, given_ends, unused = mx
-    fmt, first = format_name(fmt), source[0]
-    ends = None if given_ends is None else ends_like(given_ends, first)  # torch 2.11 cannot export an argument's None
-    roles = mx_roles(operator, fmt, axes, layout, ends is not None, weighted)
-    arrays = None if out is None else _arrays_of(out, roles)
-    made = run(operator, (*source, fmt, axes, scale_rule, rounding, layout, ends, *up, unused), arrays)
-    outputs = dict(zip(roles, arrays or made))  # noqa: B905  (strict would show in a small call)
+    first, ends = source[0], None  # torch 2.11 cannot export a parameter's own None
+    if given_ends is not None:
+        ends = ends_like(given_ends, first) if isinstance(given_ends, SEQUENCES) else given_ends
+    arguments = (*source, fmt, axes, scale_rule, rounding, layout, ends, *up, unused)
+    places = mx_places(operator, fmt, axes, layout, ends is not None, weighted)
+    row_data, row_scales, col_data, col_scales, padded_ends, weight_grad = places
+    if out is None:
+        arrays = run(operator, arguments, None)
+    else:
+        run(operator, arguments, arrays := _arrays_of(out, row_data >= 0, col_data >= 0, padded_ends >= 0))
 
     if ends is not None and ends is given_ends:  # the caller may go on to change them
-        ends = ends.copy() if isinstance(ends, np.ndarray) else ends.clone()
-    sizes = first.shape  # slicing a torch.Size would show too
+        ends = ends.copy() if isinstance(ends, ndarray) else ends.clone()
+    sizes = first.shape  # slicing a torch.Size is slow enough to show in a small call
     cols = sizes[-1] * 2 if operator == "glu_backward_mx_quant" else sizes[-1] // (2 if up and up[0] is None else 1)
     shape = (sizes[0] if len(sizes) == 2 else math.prod(sizes[:-1]), cols)
     row = col = None
-    if "row_data" in outputs:
-        row = MxTensor(outputs["row_data"], outputs["row_scales"], shape, fmt, "row", layout, ends, None, unused)
-    if "col_data" in outputs:
-        col = MxTensor(outputs["col_data"], outputs["col_scales"], shape, fmt, "col", layout, ends, None, unused)
-        if "padded_ends" in outputs:
-            col.group_ends, col.unpadded_ends = outputs["padded_ends"], ends
+    if row_data >= 0:
+        row = (arrays[row_data], arrays[row_scales], shape, fmt, "row", layout, ends, None, unused)
+    if col_data >= 0:
+        stored, unpadded = (arrays[padded_ends], ends) if padded_ends >= 0 else (ends, None)
+        col = (arrays[col_data], arrays[col_scales], shape, fmt, "col", layout, stored, unpadded, unused)
     if out is None:
-        return MxPair(row, col, outputs.get("row_weight_grad"))
-    exporting = is_exporting()
-    if out.row and row:
-        _redescribe(out.row, row, exporting)
-    if out.col and col:
-        _redescribe(out.col, col, exporting)
+        return MxPair(row and MxTensor(*row), col and MxTensor(*col), arrays[weight_grad] if weighted else None)
+    # Overwritten memory may now hold other groups, or another format of the same size.
+    fill: Any = _write_description if not isinstance(first, ndarray) and is_exporting() else MxTensor.__init__
+    if row:
+        fill(out.row, *row)
+    if col:
+        fill(out.col, *col)
     return out

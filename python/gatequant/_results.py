@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-from gatequant._describe import mx_roles
 from gatequant._hosts import dtype_name, format_name, run
 
 if TYPE_CHECKING:
@@ -31,6 +30,10 @@ class ScaledRows(NamedTuple, Generic[Array]):
     scales: Array
 
 
+def _not_a_matrix(shape: tuple[int, ...]) -> ValueError:
+    return ValueError(f"shape is {tuple(shape)}, but must be rows and columns: fold the leading dimensions")
+
+
 @dataclass(slots=True, eq=False)
 class MxTensor(Generic[Array]):
     """A matrix in MX blocks along one axis."""
@@ -54,21 +57,15 @@ class MxTensor(Generic[Array]):
         fields = {"allow_unused_rows": state[1]["group_ends"] is not None} | state[1]
         MxTensor.__init__(self, **fields)
 
-    def _matrix(self) -> tuple[int, int]:
-        if len(self.shape) != 2:
-            raise ValueError(f"shape is {tuple(self.shape)}, but must be rows and columns: fold the leading dimensions")
-        return self.shape
-
     def dequantize(self, dtype: object = "float32", *, out: Array | None = None) -> Array:
         """The unpadded matrix, as float32, float16 or bfloat16. `dtype` is a dtype or its name."""
-        rows, cols = self._matrix()
-        fmt, axis, layout = format_name(self.fmt), self.axis, self.layout
-        ends = self.group_ends if self.unpadded_ends is None else self.unpadded_ends
-        unsure = ends is not None and self.unpadded_ends is None and axis == "col"
-        if unsure and "padded_ends" in mx_roles("mx_quant", fmt, axis, layout, True, False):
-            raise ValueError(f"unpadded_ends is None, but the {layout} layout's column side needs it beside group_ends")
-        allowed = self.allow_unused_rows
-        arguments = (self.data, self.scales, rows, cols, fmt, axis, layout, ends, dtype_name(dtype), allowed)
+        if len(shape := self.shape) != 2:
+            raise _not_a_matrix(shape)
+        fmt, axis, layout, ends = format_name(self.fmt), self.axis, self.layout, self.unpadded_ends
+        if ends is None and (ends := self.group_ends) is not None and axis == "col" and layout == "gemm":
+            raise ValueError("unpadded_ends is None, but the gemm layout's column side needs it beside group_ends")
+        name = dtype if isinstance(dtype, str) else dtype_name(dtype)
+        arguments = (self.data, self.scales, shape[0], shape[1], fmt, axis, layout, ends, name, self.allow_unused_rows)
         result: Array = run("mx_dequantize", arguments, None if out is None else [out])
         return result if out is None else out
 
@@ -80,7 +77,9 @@ class MxTensor(Generic[Array]):
         """
         from gatequant._torchao import convert
 
-        return convert(self, self._matrix(), format_name(self.fmt), dtype)
+        if len(self.shape) != 2:
+            raise _not_a_matrix(self.shape)
+        return convert(self, self.shape, format_name(self.fmt), dtype)
 
 
 @dataclass(slots=True, eq=False)
