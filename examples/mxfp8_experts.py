@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import gatequant as gq
 
@@ -39,9 +40,11 @@ def project(rows: Mx, weights: Tensor, ends: Tensor) -> Tensor:
 def weight_gradient(grad: Mx, inputs: Mx, ends: Tensor) -> Tensor:
     """For each expert, the transpose of [M, N] times [M, K]: blocks lie along its tokens, padded to 32."""
     if has_scaled_product(grad):
-        return torch._scaled_grouped_mm(
+        product = torch._scaled_grouped_mm(
             grad.data.T, inputs.data, grad.scales, inputs.scales, grad.group_ends, out_dtype=torch.bfloat16
         )
+        # The product skips an expert with no tokens, and leaves its gradient unwritten.
+        return product.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
     pairs = zip(split_by_expert(grad.dequantize(), ends), split_by_expert(inputs.dequantize(), ends), strict=True)
     return torch.stack([grad_part.T @ input_part for grad_part, input_part in pairs]).bfloat16()
 
@@ -52,6 +55,18 @@ def sides(pair: gq.MxPair[Tensor]) -> tuple[Mx, Mx]:
     return pair.row, pair.col
 
 
+def save(ctx: Any, *values: Any) -> None:
+    """save_for_backward, for MxTensors too. Tensors kept on `ctx` itself would escape checkpointing."""
+    leaves, ctx.structure = tree_flatten(values)
+    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
+
+
+def saved(ctx: Any) -> Any:
+    pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+    return tree_unflatten([other if tensor is None else tensor for tensor, other in pairs], ctx.structure)
+
+
 class MxExperts(torch.autograd.Function):
     """Each matrix is read once: its row side feeds the next product, and its column side a weight gradient."""
 
@@ -59,24 +74,25 @@ class MxExperts(torch.autograd.Function):
     def forward(
         ctx: Any, tokens: Tensor, w_in: Tensor, w_out: Tensor, router_weight: Tensor, ends: Tensor, fmt: str
     ) -> Tensor:
-        ctx.mx = {"fmt": fmt, "group_ends": ends, "layout": "gemm"}
-        token_rows, ctx.token_cols = sides(gq.mx_quant(tokens, **ctx.mx))
+        mx: dict[str, Any] = {"fmt": fmt, "group_ends": ends, "layout": "gemm"}
+        token_rows, token_cols = sides(gq.mx_quant(tokens, **mx))
         gate_up = project(token_rows, w_in, ends)
-        hidden_rows, ctx.hidden_cols = sides(gq.glu_mx_quant(gate_up, row_weight=router_weight, **ctx.mx))
-        ctx.save_for_backward(gate_up, w_in, w_out, router_weight, ends)
+        hidden_rows, hidden_cols = sides(gq.glu_mx_quant(gate_up, row_weight=router_weight, **mx))
+        save(ctx, gate_up, w_in, w_out, router_weight, token_cols, hidden_cols, mx)
         return project(hidden_rows, w_out, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate_up, w_in, w_out, router_weight, ends = ctx.saved_tensors
-        grad_rows, grad_cols = sides(gq.mx_quant(grad, **ctx.mx))
+        gate_up, w_in, w_out, router_weight, token_cols, hidden_cols, mx = saved(ctx)
+        ends = mx["group_ends"]
+        grad_rows, grad_cols = sides(gq.mx_quant(grad, **mx))
         hidden_grad = project(grad_rows, w_out.mT, ends)
-        gate_up_grad = gq.glu_backward_mx_quant(hidden_grad, gate_up, row_weight=router_weight, **ctx.mx)
+        gate_up_grad = gq.glu_backward_mx_quant(hidden_grad, gate_up, row_weight=router_weight, **mx)
         gate_up_rows, gate_up_cols = sides(gate_up_grad)
         return (
             project(gate_up_rows, w_in.mT, ends),
-            weight_gradient(gate_up_cols, ctx.token_cols, ends),
-            weight_gradient(grad_cols, ctx.hidden_cols, ends),
+            weight_gradient(gate_up_cols, token_cols, ends),
+            weight_gradient(grad_cols, hidden_cols, ends),
             gate_up_grad.row_weight_grad,
             None,
             None,

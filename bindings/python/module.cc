@@ -3,7 +3,6 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "ops/backends.h"
@@ -38,32 +37,48 @@ nb::object take_torch_failure() {
 // Tensor and Parameter: the types that nothing but autograd can be watching.
 std::array<nb::handle, 2> plain_tensors;
 
-// The arguments of an operator's numbered form, or None if autograd or a subclass needs the usual one.
-nb::object numbered(const Operator& op, const nb::tuple& arguments, const nb::list& out, bool grad_enabled) {
+// Checks the arguments' types, and runs the operator's eager form through `call`. Returns NotImplemented if
+// that is None, or if autograd or a subclass needs the usual form.
+nb::object run_on_torch(const Operator& op, const nb::tuple& arguments, nb::handle out, nb::handle call,
+                        bool grad_enabled) {
   static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
   const auto is_tracked = [&](nb::handle value) {
     return grad_enabled && nb::getattr(value, requires_grad, Py_False).is(Py_True);
   };
-  const auto is_plain = [&](nb::handle value) {
-    return std::ranges::count(plain_tensors, value.type().ptr(), &nb::handle::ptr) > 0 && !is_tracked(value);
+  bool eager = !call.is_none();
+  const auto check_tensor = [&](const char* name, nb::handle value) {
+    const bool plain = value.type().is(plain_tensors[0]) || value.type().is(plain_tensors[1]);
+    if (!plain && !nb::isinstance(value, plain_tensors[0]))
+      wrong_type(name, value, "a tensor, like the first argument");
+    eager = eager && plain && !is_tracked(value);
   };
   torch::failure.reset();
-  bool plain = std::all_of(out.begin(), out.end(), is_plain);
-  const nb::object result = nb::steal(PyTuple_New(std::ssize(op.fields)));
-  for (size_t i = 0; i < op.fields.size(); ++i) {
-    const Field& field = op.fields[i];
-    nb::object value = arguments[i];
-    if (field.kind == Kind::kText) {
-      value = nb::int_(field.number_for(std::get<std::string_view>(scalar_from(field, value))));
-    } else if (field.is_array()) {
-      plain = plain && (value.is_none() || is_plain(value));
-    } else if (!value.is_none() && !PyLong_Check(value.ptr()) && !PyFloat_Check(value.ptr())) {
-      // torch would take a parameter's value for a number, and its gradient would be lost.
-      require(!is_tracked(value), field.name, " requires grad, but has no derivative: see fake_quant");
-    }
-    PyTuple_SET_ITEM(result.ptr(), i, value.release().ptr());
+  std::vector<Value> values(op.fields.size());
+  std::vector<PyObject*> arrays;
+  arrays.reserve(values.size());
+  if (!out.is_none()) {
+    for (const nb::handle tensor : nb::borrow<nb::list>(out)) check_tensor("out", tensor);
+    arrays.push_back(out.ptr());
   }
-  return plain ? result : nb::none();
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Field& field = op.fields[i];
+    const nb::handle value = arguments[i];
+    if (field.is_array()) arrays.push_back(value.ptr());
+    if ((field.takes_none() && value.is_none()) || (field.kind == Kind::kSize && !eager)) continue;
+    if (field.is_array()) {
+      check_tensor(field.name, value);
+      continue;
+    }
+    // A parameter would pass for a number, and its gradient would be lost.
+    require(field.kind != Kind::kReal || PyFloat_Check(value.ptr()) || !is_tracked(value), field.name,
+            " requires grad, but has no derivative: see fake_quant");
+    values[i] = scalar_from(field, value);
+  }
+  if (!eager) return nb::not_implemented();
+  torch::eager_values = &values;
+  PyObject* result = PyObject_Vectorcall(call.ptr(), arrays.data(), arrays.size(), nullptr);
+  torch::eager_values = nullptr;
+  return owned(result);
 }
 
 nb::dict words_of(const Operator& op, std::string_view argument) {
@@ -94,7 +109,7 @@ void define_module(nb::module_& module) {
   nb::class_<Operator>(module, "Operator")
       .def("run_on_numpy", run_on_numpy, nb::arg(), nb::arg().none())
       .def("describe", describe_call)
-      .def("numbered", numbered)
+      .def("run_on_torch", run_on_torch, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
       .def("words", words_of);
   const nb::dict by_name;
   for (const Operator& op : operators()) by_name[op.name] = nb::cast(&op, nb::rv_policy::reference);

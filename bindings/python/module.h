@@ -4,10 +4,20 @@
 #include <nanobind/nanobind.h>
 
 #include "common/operators.h"
+#include "ops/error.h"
 
 namespace gatequant::bindings {
 
 namespace nb = nanobind;
+
+inline nb::object owned(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+[[noreturn]] inline void wrong_type(const char* name, nb::handle object, const char* wanted) {
+  fail(GQ_BAD_DTYPE, name, " is of type ", nb::inst_name(object).c_str(), ", but must be ", wanted);
+}
 
 void import_numpy();
 

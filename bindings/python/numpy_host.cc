@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "ops/error.h"
 #include "ops/tensors.h"
 #include "python/module.h"
 
@@ -24,11 +23,6 @@ struct NumpyDtype {
   gq_dtype code;
   PyArray_Descr* descr;
 };
-
-nb::object owned(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
 
 PyArrayObject* as_array(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
 
@@ -56,10 +50,6 @@ gq_dtype dtype_of(PyArrayObject* array) {
     if (descr->type_num == PyArray_TYPE(array) && !PyArray_ISBYTESWAPPED(array)) return code;
   }
   return kForeign;
-}
-
-[[noreturn]] void wrong_type(const char* name, nb::handle object, const char* wanted) {
-  fail(GQ_BAD_DTYPE, name, " is of type ", nb::inst_name(object).c_str(), ", but must be ", wanted);
 }
 
 Array array_from(const char* name, nb::handle object) {

@@ -26,13 +26,13 @@ constexpr auto kKernels = []<size_t... kIndex>(std::index_sequence<kIndex...> /*
   return std::array{kernel<kIndex>...};
 }(std::make_index_sequence<kForms.size() * kOperatorCount>());
 
-const char* schema_type(Kind kind, Form form) {
+const char* schema_type(Kind kind) {
   switch (kind) {
     case Kind::kFlag: return "bool";
     case Kind::kInteger: return "int";
     case Kind::kSize: return "SymInt";
     case Kind::kReal: return "float";
-    case Kind::kText: return form.numbered ? "int" : "str";
+    case Kind::kText: return "str";
     default: return "Tensor";
   }
 }
@@ -40,9 +40,10 @@ const char* schema_type(Kind kind, Form form) {
 std::string signature_of(const Operator& op, Form form) {
   std::string text = form.into ? "(Tensor(a!)[] out, " : "(";
   for (const Field& field : op.fields) {
+    if (form.eager && !field.is_array()) continue;
     if (&field != op.fields.data()) text += ", ";
-    text += text_of(schema_type(field.kind, form), field.takes_none() ? "? " : " ", field.name);
-    if (!field.preset.empty() && !form.numbered) text += text_of('=', field.preset);
+    text += text_of(schema_type(field.kind), field.takes_none() ? "? " : " ", field.name);
+    if (!field.preset.empty()) text += text_of('=', field.preset);
   }
   return text_of(text, ") -> ", form.into ? "()" : op.returns);
 }
@@ -85,7 +86,7 @@ void register_operators(const char* extension) {
   for (size_t i = 0; i < kKernels.size(); ++i) {
     const Operator& op = operators()[i / kForms.size()];
     const Form form = kForms[i % kForms.size()];
-    const std::string name = text_of(form.numbered ? "_" : "", op.name, form.into ? "_into" : "");
+    const std::string name = text_of(form.eager ? "_" : "", op.name, form.into ? "_into" : "");
     succeed(abi.library_def(schemas, (name + signature_of(op, form)).c_str()), "define an operator");
     for (Library device : {cpu, cuda})
       succeed(abi.library_impl(device, name.c_str(), kKernels[i], kAbiVersion), "take a kernel");

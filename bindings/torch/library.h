@@ -8,8 +8,8 @@ namespace gatequant::bindings::torch {
 
 // The ways in which each operator is defined.
 struct Form {
-  bool into;      // NAME_into: the stack starts with a list of outputs to fill, and there are no results
-  bool numbered;  // _NAME: words come as their numbers, which cross the ABI far faster. For eager calls only.
+  bool into;   // NAME_into: the stack starts with a list of outputs to fill, and there are no results
+  bool eager;  // _NAME: takes the arrays alone, and finds the other arguments in `eager_values`
 };
 
 // `extension` is torch._C's path.
@@ -17,6 +17,9 @@ void register_operators(const char* extension);
 
 // Takes the arguments from `stack` and leaves the results there.
 void run_on_stack(const Operator& op, Form form, Slot* stack);
+
+// A value for each field, during an eager call. Each would take as long to cross torch's ABI as to quantize.
+inline thread_local std::vector<Value>* eager_values = nullptr;
 
 // This thread's latest failure in an operator. An exception loses its kind on its way through torch.
 inline thread_local std::optional<CallError> failure;

@@ -159,14 +159,14 @@ class TorchHost final : public Host {
   std::vector<Owned<Tensor>> results_;
 };
 
-Argument adopt(const Field& field, Form form, Slot slot) {
+Argument adopt(const Field& field, Slot slot) {
   if (field.takes_none()) {
     const std::unique_ptr<Slot> inner(std::bit_cast<Slot*>(slot));
     if (inner == nullptr) return {};
     slot = *inner;
   }
   if (field.is_array()) return Owned<Tensor>(std::bit_cast<Tensor>(slot));
-  if (field.kind == Kind::kText && !form.numbered) return Owned<String>(std::bit_cast<String>(slot));
+  if (field.kind == Kind::kText) return Owned<String>(std::bit_cast<String>(slot));
   return slot;
 }
 
@@ -186,25 +186,29 @@ Value value_from(const Field& field, const Argument& argument) {
   if (const auto* text = std::get_if<Owned<String>>(&argument)) {
     return std::string_view(read(abi.string_c_str, text->get()), read(abi.string_length, text->get()));
   }
-  const Slot* slot = std::get_if<Slot>(&argument);
-  if (slot == nullptr) return {};
-  if (field.kind == Kind::kFlag) return static_cast<uint8_t>(*slot) != 0;
-  return field.kind == Kind::kReal ? Value(std::bit_cast<double>(*slot)) : std::bit_cast<int64_t>(*slot);
+  const Slot slot = std::get<Slot>(argument);
+  if (field.kind == Kind::kFlag) return static_cast<uint8_t>(slot) != 0;
+  return field.kind == Kind::kReal ? Value(std::bit_cast<double>(slot)) : std::bit_cast<int64_t>(slot);
 }
 
 }  // namespace
 
 void run_on_stack(const Operator& op, Form form, Slot* stack) {
   // All of the stack is taken before anything can fail.
+  const Slot* next = stack;
+  const auto outputs = form.into ? adopt_list(*next++) : std::vector<Owned<Tensor>>();
   std::vector<Argument> arguments(op.fields.size());
-  for (size_t i = 0; i < arguments.size(); ++i)
-    arguments[i] = adopt(op.fields[i], form, stack[form.into ? i + 1 : i]);
-  const auto outputs = form.into ? adopt_list(stack[0]) : std::vector<Owned<Tensor>>();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!form.eager || op.fields[i].is_array()) arguments[i] = adopt(op.fields[i], *next++);
+  }
 
+  require(!form.eager || eager_values != nullptr, "", "an operator that starts with _ is gatequant's own");
+  std::vector<Value> values = form.eager ? std::move(*eager_values) : std::vector<Value>(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].index() > 0) values.at(i) = value_from(op.fields[i], arguments[i]);
+  }
   std::vector<Array> given(outputs.size());
   for (size_t i = 0; i < given.size(); ++i) given[i] = view_of("out", outputs[i].get(), true);
-  std::vector<Value> values(arguments.size());
-  for (size_t i = 0; i < values.size(); ++i) values[i] = value_from(op.fields[i], arguments[i]);
 
   TorchHost host;
   op.run(host, values, form.into ? Out(given) : Out());

@@ -15,9 +15,7 @@ _native.register_torch_operators(torch._C.__file__, torch.Tensor, torch.nn.Param
 
 OPERATORS = {name: getattr(torch.ops.gatequant, name).default for name in _native.operators}
 OPERATORS_INTO = {name: getattr(torch.ops.gatequant, f"{name}_into").default for name in OPERATORS}
-# The numbered forms skip autograd, and have no fake kernels.
-NUMBERED = {name: getattr(torch.ops.gatequant, f"_{name}").default._handle for name in OPERATORS}
-NUMBERED_INTO = {name: getattr(torch.ops.gatequant, f"_{name}_into").default._handle for name in OPERATORS}
+EAGER: dict[str, list[Any]] = {}  # for each operator, what calls its two eager forms
 
 
 def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,5 +67,7 @@ for _op, _into in zip(OPERATORS.values(), OPERATORS_INTO.values(), strict=True):
     _library.impl(_op, partial(_autograd.kernel, _op), "Autograd", with_keyset=True)
     _library.impl(_into, partial(_autograd.into_kernel, _into), "Autograd", with_keyset=True)
     _library.impl(_into, partial(_autograd.version_kernel, _into), "ADInplaceOrView", with_keyset=True)
-    for _name in (_op._opname, _into._opname):
-        _library.impl(f"_{_name}", torch.library.fallthrough_kernel, "Autograd")
+    _eager = [getattr(torch.ops.gatequant, f"_{form._opname}").default for form in (_op, _into)]
+    EAGER[_op._opname] = [partial(torch._C._dispatch_call_boxed, form._handle) for form in _eager]
+    for _form in _eager:
+        _library.impl(_form, torch.library.fallthrough_kernel, "Autograd")

@@ -62,8 +62,6 @@ def swiglu_mx_quant_with_dual_axis(
     40 or "e2m1", 41 or "e1m2", or a dtype. `group_index` holds each group's end row; column blocks restart
     there. `scale_alg` 0 is OCP's scale rule and 1 is cuBLAS's.
     """
-    if activate_left is None:  # torch would take it for False
-        raise TypeError("activate_left is None, but must be a bool")
     gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
     if type(dst_type) is not int:
         dst_type = _dst_type_number(dst_type)

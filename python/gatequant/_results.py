@@ -54,8 +54,10 @@ class MxTensor(Generic[Array]):
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """What 0.1.0 saved has no `allow_unused_rows`, and its groups could stop short."""
-        fields = {"allow_unused_rows": state[1]["group_ends"] is not None} | state[1]
-        MxTensor.__init__(self, **fields)
+        MxTensor.__init__(self, **state[1])
+        ends = self.group_ends if self.unpadded_ends is None else self.unpadded_ends
+        if "allow_unused_rows" not in state[1] and ends is not None:
+            self.allow_unused_rows = str(ends.device) != "cpu" or int(ends[-1]) < self.shape[0]
 
     def dequantize(self, dtype: object = "float32", *, out: Array | None = None) -> Array:
         """The unpadded matrix, as float32, float16 or bfloat16. `dtype` is a dtype or its name."""

@@ -66,6 +66,14 @@ def test_the_wheel(beside, wheel, clean, checkouts_result, tmp_path):
     assert use(tmp_path, clean) == checkouts_result
 
 
+def test_graphs_and_autograd_on_the_oldest_torch(wheel, clean, tmp_path):
+    output(UV, "pip", "install", "--quiet", wheel, "torch==2.11.0", "pytest", "hypothesis", cwd=tmp_path, env=clean)
+    tests = [ROOT / "tests" / "python" / f"test_{name}.py" for name in ("graph_mode", "autograd", "interface")]
+    subprocess.run(
+        ["python", "-m", "pytest", "--quiet", "-p", "no:cacheprovider", *tests], cwd=tmp_path, env=clean, check=True
+    )
+
+
 def test_a_git_url(clean, checkouts_result, tmp_path):
     """Installs the latest commit, not the working tree."""
     output("pip", "install", "--quiet", f"git+{ROOT.as_uri()}", cwd=tmp_path, env=clean)

@@ -7,6 +7,8 @@ import torch
 
 def activate(gate, activation="silu", alpha=1.0):
     """In forms that keep their relative accuracy far down the negative tail."""
+    if activation == "relu2":
+        return torch.relu(gate).square()
     if activation == "gelu":
         return gate * torch.special.erfc(-gate / math.sqrt(2)) / 2
     if activation == "gelu_tanh":

@@ -13,7 +13,7 @@ import gatequant as gq
 FORMATS = ["e4m3", "e5m2", "e2m1", "e1m2"]
 SCALE_RULES = ["rceil", "floor", "ceil", "even"]
 LAYOUTS = ["plain", "paired", "gemm"]
-ACTIVATIONS = ["silu", "gelu_tanh", "gelu"]
+ACTIVATIONS = list(gq._native.operators["glu_quant"].words("activation"))
 GATES = ["left", "right", "interleaved"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 GPT_OSS = dict(gate="interleaved", alpha=1.702, limit=7.0, up_bias=1.0)
@@ -103,6 +103,12 @@ CALLS = {
     ),
     "glu_quant": lambda x, ends: (gq.glu_quant, [x], dict(smooth=per_column(x))),
     "glu_quant_blocks": lambda x, ends: (gq.glu_quant, [x], dict(fmt="e4m3", block=128)),
+    "quant": lambda x, ends: (gq.quant, [x], dict(fmt="e4m3")),
+    "pair": lambda x, ends: (
+        lambda gate, up, **options: gq.glu_mx_quant((gate, up), **options),
+        x.chunk(2, -1),
+        dict(activation="relu2", group_ends=ends // 2, allow_unused_rows=True),
+    ),
 }
 
 

@@ -12,9 +12,9 @@ RELATIVE_BOUND = 2.0**-16
 DERIVATIVE_BOUND = 2.0**-17
 SMALLEST_NORMAL = 2.0**-126
 
-each_activation = pytest.mark.parametrize(
-    ("activation", "alpha"), [*((name, 1.0) for name in ACTIVATIONS), ("silu", 1.702)]
-)
+SMOOTH = [name for name in ACTIVATIONS if name != "relu2"]
+
+each_activation = pytest.mark.parametrize(("activation", "alpha"), [*((name, 1.0) for name in SMOOTH), ("silu", 1.702)])
 each_16_bit_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
@@ -81,7 +81,19 @@ def test_the_float64_forms_are_torchs_activations():
     torch.testing.assert_close(exact.activate(gates, "gelu_tanh"), functional.gelu(gates, approximate="tanh"))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_relu2_and_its_gradient_are_torchs(dtype):
+    """With bfloat16's 8 bits, every product is exact in float32."""
+    x, grad = randn(70, 128).to(dtype), randn(70, 64, seed=1).to(dtype)
+    wide = x.float().requires_grad_()
+    result = torch.relu(wide[:, :64]).square() * wide[:, 64:]
+    assert_same(gq.glu_mx_quant(x, activation="relu2"), gq.mx_quant(result.detach().to(dtype)))
+    wanted = gq.mx_quant(torch.autograd.grad(result, wide, grad.float())[0].to(dtype))
+    for side, other in zip(gq.glu_backward_mx_quant(grad, x, activation="relu2"), wanted, strict=True):
+        assert torch.equal(side.dequantize(), other.dequantize())
+
+
+@pytest.mark.parametrize("activation", SMOOTH)
 def test_a_flushed_tail_keeps_its_sign(activation):
     x = torch.tensor([[-200.0, -3e38, 1.0, -1.0]])
     assert gq.glu_mx_quant(x, activation=activation).row.data.view(torch.uint8).tolist() == [[0x80, 0]]

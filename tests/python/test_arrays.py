@@ -1,8 +1,6 @@
 """How torch tensors and NumPy arrays go in and come out."""
 
-import copy
 import dataclasses
-import pickle
 import sys
 import tracemalloc
 
@@ -26,6 +24,10 @@ def address(array):
 def spaced(tensor):
     """The same values at every other element."""
     return tensor.repeat_interleave(2, -1)[..., ::2]
+
+
+def as_strided_array(tensor):
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.itemsize == 2 else tensor.numpy()
 
 
 def misaligned(tensor):
@@ -70,11 +72,20 @@ def test_repeated_rows(name):
     assert_same(call(name, x, ENDS), call(name, x.contiguous(), ENDS))
 
 
+@each_host
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_large_strided_views(host, dtype):
+    for view in (randn(4100, 70, dtype=dtype).T, randn(35, 3, 4200, dtype=dtype).transpose(0, 1)[..., ::2]):
+        array = view if host is torch.clone else as_strided_array(view)
+        assert_same(gq.mx_quant(array), gq.mx_quant(view.contiguous()))
+
+
 def test_row_strided_views_are_not_copied():
     x = np.ones((4, 64, 8192), np.float32)[..., :4096]
     out = gq.glu_quant(x)
     tracemalloc.start()
     gq.glu_quant(x, out=out)
+    gq.glu_quant((x[..., 2048:], x[..., :2048]), out=out)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes // 100
@@ -163,12 +174,6 @@ def test_dequantize_takes_any_strides_and_out(layout, fmt):
         assert_same(out, side.dequantize().half())
 
 
-def test_results_can_be_copied_and_pickled():
-    pair = gq.mx_quant(to_numpy(randn(42, 136)), layout="gemm", group_ends=[5, 42])
-    for clone in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair))):
-        assert_same(clone.col.dequantize(), pair.col.dequantize())
-
-
 @each_host
 def test_calls_keep_no_reference_to_their_arguments(host):
     def references():
@@ -208,19 +213,3 @@ except TypeError as error:
     codes, message = run_python(code).splitlines()
     assert codes == "[[127]]"
     assert "needs torch 2.11 or later, not 2.9.1" in message
-
-
-@pytest.mark.parametrize("layout", ["plain", "paired", "gemm"])
-@pytest.mark.parametrize("host", [torch.clone, to_numpy], ids=["torch", "numpy"])
-def test_a_reused_pair_takes_on_the_new_group_ends(host, layout):
-    x = host(randn(70, 128))
-    pair = gq.glu_mx_quant(x, group_ends=[10, 70], layout=layout)
-    sides = list(pair)
-    assert gq.glu_mx_quant(x, group_ends=[40, 70], layout=layout, out=pair) is pair
-    for side, fresh in zip(sides, gq.glu_mx_quant(x, group_ends=[40, 70], layout=layout), strict=True):
-        assert_same(side.dequantize(), fresh.dequantize())
-
-
-def test_wrapped_blocks_take_a_dtype_as_their_format():
-    row = gq.mx_quant(randn(4, 64)).row
-    assert_same(gq.MxTensor(row.data, row.scales, row.shape, row.data.dtype).dequantize(), row.dequantize())

@@ -25,7 +25,8 @@ def check(grad, x, **options):
     gates, up = exact.halves(x.double(), gate)
     factor = (up.clamp(-limit, limit) + options.get("up_bias", 0)) * grad * weight64.detach()[:, None]
     slack = wanted.abs() * BOUND
-    exact.halves(slack, gate)[0].copy_(factor.abs() * (gates < limit) * BOUND / 2)
+    if options.get("activation") != "relu2":  # whose derivative has no cancellation
+        exact.halves(slack, gate)[0].copy_(factor.abs() * (gates < limit) * BOUND / 2)
     for side in result:
         exact.assert_quantizes(side, wanted, slack, x.dtype)
 
@@ -59,6 +60,8 @@ def test_at_the_clamps_edges(dtype, activation):
     x = torch.cartesian_prod(edges, edges)
     result = check(torch.full((36, 1), 0.7, dtype=dtype), x, activation=activation, limit=2.0)
     flows = torch.stack([x[:, 0] < 2, x[:, 1].abs() < 2], 1)
+    if activation == "relu2":
+        flows &= x[:, :1] > 0
     assert torch.equal(result.row.dequantize() != 0, flows)
 
 
@@ -66,5 +69,7 @@ def test_rows_past_the_last_group_have_no_weight_gradient():
     x, grad, weight = randn(9, 64), randn(9, 32), torch.ones(9)
     whole = gq.glu_backward_mx_quant(grad, x, row_weight=weight).row_weight_grad
     x[5:] = torch.nan
-    short = gq.glu_backward_mx_quant(grad, x, row_weight=weight, group_ends=[2, 5]).row_weight_grad
+    short = gq.glu_backward_mx_quant(
+        grad, x, row_weight=weight, group_ends=[2, 5], allow_unused_rows=True
+    ).row_weight_grad
     assert short.tolist() == [*whole[:5].tolist(), 0, 0, 0, 0]

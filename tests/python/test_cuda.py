@@ -82,14 +82,14 @@ def test_a_large_run_repeats():
 def test_a_graph_replays_with_new_group_ends(layout):
     x = wide(300, 512)
     gpu_x, gpu_ends = x.cuda(), torch.tensor([100, 200, 300]).cuda()
-    gq.glu_mx_quant(gpu_x, layout=layout, group_ends=gpu_ends)
+    gq.glu_mx_quant(gpu_x, layout=layout, group_ends=gpu_ends, allow_unused_rows=True)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        result = gq.glu_mx_quant(gpu_x, layout=layout, group_ends=gpu_ends)
+        result = gq.glu_mx_quant(gpu_x, layout=layout, group_ends=gpu_ends, allow_unused_rows=True)
     for ends in ([44, 44, 300], [0, 1, 170]):
         gpu_ends.copy_(torch.tensor(ends))
         graph.replay()
-        assert_same(on_cpu(result), gq.glu_mx_quant(x, layout=layout, group_ends=ends))
+        assert_same(on_cpu(result), gq.glu_mx_quant(x, layout=layout, group_ends=ends, allow_unused_rows=True))
 
 
 def test_broken_group_ends_give_nan_scales():
@@ -108,3 +108,13 @@ def test_under_torch_compile():
     assert_same(
         torch.compile(gq.swiglu_mx_quant_with_dual_axis, fullgraph=True)(x), gq.swiglu_mx_quant_with_dual_axis(x)
     )
+
+
+def test_strided_input_and_fp4_with_deterministic_algorithms():
+    x = wide(256, 64)
+    torch.use_deterministic_algorithms(True)
+    try:
+        result = gq.mx_quant(x.cuda().T, fmt="e2m1")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same(on_cpu(result), gq.mx_quant(x.T, fmt="e2m1"))

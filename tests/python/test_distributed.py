@@ -57,8 +57,13 @@ def whole_blocks_need_no_communication(mesh):
     local(gq.swiglu_mx_quant_with_dual_axis, dict(x=(x, PAIRED), group_index=(ends,)))
     local(gq.glu_quant, dict(x=(x[:77], ROWS), row_weight=(weight[:77], ROWS)))
     local(gq.glu_mx_quant, dict(x=(x.view(4, 64, 512), ROWS), row_weight=(weight.view(4, 64), ROWS)))
-    local(gq.glu_mx_quant, dict(x=(x, ROWS), group_ends=(ends.clamp(max=230), ROWS)))
+    local(gq.glu_mx_quant, dict(x=(x, ROWS), group_ends=(ends.clamp(max=230), ROWS)), allow_unused_rows=True)
     local(gq.glu_backward_mx_quant, dict(grad=(grad, ROWS), x=(x, ROWS), row_weight=(weight, ROWS)))
+    for split in (ROWS, COLUMNS):
+        halves = dict(gate=(x[:, :256], split), up=(x[:, 256:], split))
+        local(lambda gate, up: gq.glu_mx_quant((gate, up), activation="relu2"), halves)
+        local(lambda grad, gate, up: gq.glu_backward_mx_quant(grad, (gate, up)), halves | dict(grad=(grad, split)))
+        local(gq.quant, dict(v=(grad, split), smooth=(scale,)), block=128)
     local(round_trip, dict(v=(x[:77], ROWS)), axes="row")
     local(round_trip, dict(v=(x, ROWS), group_ends=(ends, ROWS)))
     for layout in LAYOUTS:
@@ -114,6 +119,16 @@ def graphs_take_dtensors(mesh):
     assert_same([gathered(t) for t in result], gq.swiglu_mx_quant_with_dual_axis(x, ends))
 
 
+def gradients_are_not_lost(mesh):
+    def values(w):
+        return gq.mx_quant(w, axes="row").row.dequantize()
+
+    for run in (values, torch.compile(values, fullgraph=True, backend="aot_eager")):
+        loss = run(spread(mesh, randn(64, 64), ROWS).requires_grad_()).sum()
+        with pytest.raises(RuntimeError, match="fake_quant"):
+            loss.backward()
+
+
 def mesh_dimensions_combine(mesh):
     x, ends = randn(256, 256), torch.tensor([5, 128, 128, 256])
     for shape in ((2, 1), (1, 2)):
@@ -134,6 +149,7 @@ def run_rank(rank, meeting_file):
     other_placements_are_redistributed(mesh)
     the_rest_is_refused(mesh)
     graphs_take_dtensors(mesh)
+    gradients_are_not_lost(mesh)
     mesh_dimensions_combine(mesh)
     dist.barrier()
     dist.destroy_process_group()

@@ -33,8 +33,8 @@ BAD_VALUES = [
     (DUAL, dict(x=X, group_index=[]), "group_index is empty"),
     (DUAL, dict(x=X, group_index=[[4]]), "group_index has 2 dimensions"),
     (GELU, dict(x=X, scale=ONES[:3]), r"scale has shape \[3\], but must have shape \[4\]"),
-    (GELU, dict(x=X, scale=ONES, clamp_value=-1), "clamp_value is -1"),
-    (GELU, dict(x=X, scale=ONES, clamp_value=torch.nan), "clamp_value is nan"),
+    (GELU, dict(x=X, scale=ONES, constrain=True, clamp_value=-1), "clamp_value is -1"),
+    (GELU, dict(x=X, scale=ONES, constrain=False, clamp_value=torch.nan), "clamp_value is nan"),
     (GELU, dict(x=X, scale=ONES, approximate="erf"), 'approximate is "erf", but must be tanh or none'),
     (gq.mx_quant, dict(v=X[0, 0]), "v has 0 dimensions"),
     (gq.mx_quant, dict(v=X, group_ends=[5]), r"group_ends\[0\] is 5"),
@@ -45,6 +45,11 @@ BAD_VALUES = [
     (gq.glu_mx_quant, dict(x=X, row_weight=ONES[:2]), "row_weight has shape"),
     (BACKWARD, dict(grad=X, x=X), r"grad has shape \[4, 8\], but must have shape \[4, 4\]"),
     (gq.glu_quant, dict(x=X, fmt="e5m2"), 'fmt is "e5m2", but must be int8 or e4m3'),
+    *((GELU, dict(x=X, scale=ONES, clamp_value=value), f"is {value}, but constrain is left out") for value in (4, 128)),
+    (gq.mx_quant, dict(v=X, group_ends=[2, 2]), "counts.*allow_unused_rows"),
+    *((gq.mx_quant, dict(v=X, fmt=dtype), 'fmt is "uint8", but must be') for dtype in (np.uint8, torch.uint8)),
+    (DUAL, dict(x=X, dst_type=np.uint8), 'dst_type is "uint8"'),
+    (gq.quant, dict(v=X, smooth=ONES), r"smooth has shape \[4\], but must have shape \[8\]"),
     (gq.glu_quant, dict(x=X, block=64), "block is 64"),
     (gq.glu_quant, dict(x=X, smooth=ONES[:1]), "smooth has shape"),
 ]
@@ -144,7 +149,7 @@ def test_dequantize_refusals(host):
     col = gq.mx_quant(host(X), layout="gemm").col
     with pytest.raises(TypeError, match='dtype is "float64"'):
         col.dequantize(torch.float64)
-    with pytest.raises(TypeError, match="out has dtype bfloat16, but dtype is float32"):
+    with pytest.raises(TypeError, match="out has dtype bfloat16, but must be float32"):
         col.dequantize(out=host(X))
     with pytest.raises(ValueError, match=r"out has shape \[5, 8\]"):
         col.dequantize(out=host(torch.zeros(5, 8)))
@@ -166,10 +171,8 @@ def test_outputs_that_cannot_be_allocated():
 
 @each_host
 def test_none_is_not_a_flag(host):
-    with pytest.raises(TypeError, match="activate_left is None"):
+    with pytest.raises(TypeError, match="activate_left is of type NoneType"):
         DUAL(host(X), activate_left=None)
-    with pytest.raises(TypeError, match="constrain is None"):
-        GELU(host(X), host(ONES), constrain=None)
 
 
 @each_host
@@ -185,6 +188,66 @@ def test_leading_dimensions_must_agree(host):
 
 
 def test_padded_columns_need_their_unpadded_ends():
-    col = gq.mx_quant(randn(128, 64), layout="gemm", group_ends=[10, 70]).col
+    col = gq.mx_quant(randn(128, 64), layout="gemm", group_ends=[10, 128]).col
     with pytest.raises(ValueError, match="unpadded_ends is None"):
         dataclasses.replace(col, unpadded_ends=None).dequantize()
+
+
+@each_host
+def test_hand_built_counts_do_not_pass_for_ends(host):
+    v = host(randn(128, 64))
+    col = gq.mx_quant(v, group_ends=[64, 64], allow_unused_rows=True).col
+    assert not col.dequantize()[64:].any()
+    with pytest.raises(ValueError, match="counts"):
+        gq.MxTensor(col.data, col.scales, col.shape, axis="col", group_ends=col.group_ends).dequantize()
+
+
+@each_host
+def test_bad_pairs(host):
+    x = host(X)
+    for gate in ("right", "interleaved"):
+        with pytest.raises(ValueError, match=f"gate is {gate}, but must be left"):
+            gq.glu_quant((x, x), gate=gate)
+    with pytest.raises(ValueError, match="activate_left is false"):
+        DUAL((x, x), activate_left=False)
+    with pytest.raises(ValueError, match=r"up has shape \[4, 4\], but must have shape \[4, 8\]"):
+        gq.glu_mx_quant((x, x[:, :4]))
+    with pytest.raises(TypeError, match="up has dtype float16, but must be bfloat16"):
+        gq.glu_mx_quant((x, host(X.half())))
+    for wrong in ((x,), (x, None), [x, x, x]):
+        with pytest.raises(TypeError, match="gate and up"):
+            gq.glu_quant(wrong)
+
+
+def test_a_mask_is_not_ignored():
+    x, ones = np.ones((4, 8), np.float32), np.ones(4, np.float32)
+    with pytest.raises(TypeError, match=r"v is of type .*MaskedArray"):
+        gq.mx_quant(np.ma.masked_less(x, 0))
+    with pytest.raises(TypeError, match=r"row_weight is of type .*MaskedArray"):
+        gq.glu_quant(x, row_weight=np.ma.masked_less(ones, 0))
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T, lambda w: w[1:]], ids=["whole", "transposed", "offset"])
+@pytest.mark.parametrize("kept", [0, 64])
+def test_a_freed_storage_is_refused(view, kept):
+    w = torch.ones(64, 64)
+    v, row = view(w), gq.mx_quant(view(w)).row
+    w.untyped_storage().resize_(kept)
+    with pytest.raises(ValueError, match=f"v has a storage of {kept} bytes"):
+        gq.mx_quant(v)
+    with pytest.raises(ValueError, match=f"out has a storage of {kept} bytes"):
+        row.dequantize(out=v)
+
+
+def test_a_shape_of_three_sizes_is_named():
+    side = dataclasses.replace(gq.mx_quant(randn(2, 48, 64)).row, shape=(2, 48, 64))
+    for use in (side.dequantize, side.to_torchao):
+        with pytest.raises(ValueError, match=r"shape is \(2, 48, 64\).*fold"):
+            use()
+
+
+def test_an_earlier_refusal_is_not_blamed_for_a_later_error():
+    with pytest.raises(RuntimeError, match="block is 3"):
+        torch.ops.gatequant.quant(X, block=3)
+    with pytest.raises(NotImplementedError, match="Sparse"):
+        gq.quant(X.to_sparse())

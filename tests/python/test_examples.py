@@ -2,6 +2,7 @@
 
 import copy
 import re
+import weakref
 
 import demo
 import measure
@@ -72,6 +73,21 @@ def test_experts_and_their_gradients_follow_bfloat16():
     assert not actual[2][[0, 2]].any()  # the experts with no tokens
 
 
+def test_checkpointing_frees_the_quantized_activations(monkeypatch):
+    sides, columns = mxfp8_experts.sides, []
+
+    def watch(pair):
+        columns.extend(weakref.ref(array.untyped_storage()) for array in (pair.col.data, pair.col.scales))
+        return sides(pair)
+
+    inputs, grad = expert_inputs(), torch.randn(200, 128).bfloat16()
+    expected = torch.autograd.grad(mxfp8_experts.mx_experts(*inputs, ENDS), inputs, grad)
+    monkeypatch.setattr(mxfp8_experts, "sides", watch)
+    output = torch.utils.checkpoint.checkpoint(mxfp8_experts.mx_experts, *inputs, ENDS, use_reentrant=False)
+    assert [column() for column in columns] == [None] * 4
+    torch.testing.assert_close(torch.autograd.grad(output, inputs, grad), expected, rtol=0, atol=0)
+
+
 def test_scaled_products_get_operands_that_mean_the_same(monkeypatch):
     """With no Blackwell GPU, torch checks the operands on the meta device, and a stand-in multiplies them."""
     check, calls = torch._scaled_grouped_mm, []
@@ -89,7 +105,8 @@ def test_scaled_products_get_operands_that_mean_the_same(monkeypatch):
         for group, span in enumerate(map(slice, [0, *ends.tolist()], ends.tolist())):
             left, a_scales = decode(a[span] if b.ndim == 3 else a[:, span], a_scales)
             right, b_scales = decode((b[group] if b.ndim == 3 else b[span]).T, b_scales)
-            parts.append(left @ right.T)
+            skipped = b.ndim == 2 and span.start == span.stop  # the real product leaves that part unwritten
+            parts.append(left @ right.T + (torch.nan if skipped else 0))
         return torch.cat(parts).view(calls[-1].shape).to(out_dtype)
 
     inputs, grad = expert_inputs(), torch.randn(200, 128).bfloat16()

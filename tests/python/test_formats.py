@@ -93,9 +93,17 @@ def test_dequantize_every_code_under_every_scale(fmt, dtype):
     data = np.tile(np.arange(256, dtype=np.uint8), (256, 1))
     codes = data if LARGEST[fmt] > 7 else np.stack([data & 15, data >> 4], -1).reshape(256, 512)
     scales = np.repeat(data.T[:, :1], codes.shape[1] // 32, 1).view(ml_dtypes.float8_e8m0fnu)
-    wanted = (codes.view(ELEMENT_TYPES[fmt]).astype(np.float64) * scales[:, :1].astype(np.float64)).astype(dtype)
+    exact = codes.view(ELEMENT_TYPES[fmt]).astype(np.float64) * scales[:, :1].astype(np.float64)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    wanted = np.where(np.isfinite(exact), exact.clip(-largest, largest), exact).astype(dtype)
     result = gq.MxTensor(data, scales, codes.shape, fmt).dequantize(dtype)
     assert result.dtype == dtype
     np.testing.assert_array_equal(result.astype(np.float32), wanted.astype(np.float32))
     numbers = ~np.isnan(wanted)
     np.testing.assert_array_equal(np.signbit(result)[numbers], np.signbit(wanted)[numbers])
+
+
+@pytest.mark.parametrize("dtype", VALUE_TYPES)
+def test_the_largest_value_stays_finite(dtype):
+    largest = np.full((1, 2), ml_dtypes.finfo(dtype).max, dtype)
+    np.testing.assert_array_equal(gq.mx_quant(largest).row.dequantize(dtype), largest)

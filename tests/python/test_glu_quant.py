@@ -5,7 +5,7 @@ import torch
 
 import exact
 import gatequant as gq
-from helpers import DTYPES, randn
+from helpers import DTYPES, assert_same, randn
 
 each_format = pytest.mark.parametrize(("fmt", "largest"), [(torch.int8, 127), (torch.float8_e4m3fn, 448)], ids=str)
 
@@ -27,6 +27,7 @@ def test_equals_torch(fmt, largest, dtype, block, cols, smoothed):
     runs = (64 * up.float() * (smooth if smoothed else 1)).split(block or cols, 1)
     wanted_scales = [(run.abs().amax(1, keepdim=True).double() / largest).float() for run in runs]
     scaled = torch.cat([run / scale for run, scale in zip(runs, wanted_scales, strict=True)], 1)
+    assert_same(gq.quant(64 * up, fmt=fmt, block=block, smooth=smooth), (data, scales))
     assert torch.equal(scales, torch.cat(wanted_scales, 1))
     assert data.dtype == fmt
     assert torch.equal(data.float(), (scaled.round() if fmt == torch.int8 else scaled).to(fmt).float())

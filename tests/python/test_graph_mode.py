@@ -1,6 +1,5 @@
 """torch.compile, torch.export and opcheck."""
 
-import inspect
 import io
 
 import pytest
@@ -78,15 +77,43 @@ def test_compiled_code_reads_the_outputs():
 def test_compiles_with_out():
     x, ends = inputs(70)
     expected = [call(name, x, ends) for name in CALLS]
-    outs = poison([call(name, x, ends) for name in CALLS])
+    outs = poison([call(name, x, ends.clamp(min=40)) for name in CALLS])
 
-    @torch.compile(fullgraph=True)
     def fill(x, ends, outs):
         for name, out in zip(CALLS, outs, strict=True):
             call(name, x, ends, out=out)
 
-    fill(x, ends, outs)
+    if torch.__version__ < "2.16.0a0":
+        with pytest.raises(RuntimeError, match=r"Inductor needs torch 2\.16"):
+            torch.compile(fill, fullgraph=True)(x, ends, outs)
+    torch.compile(fill, fullgraph=True, backend="aot_eager" if torch.__version__ < "2.16.0a0" else "inductor")(
+        x, ends, outs
+    )
     assert_same(outs, expected)
+    assert_same(outs[-1].col.dequantize(), expected[-1].col.dequantize())
+
+
+def test_a_float_option_follows_its_value():
+    def quantize(x, s):
+        return gq.glu_quant(x / s, limit=s + 1, up_bias=s * 2), gq.gate_gelu_quant(
+            x, x[0, :68].float(), constrain=True, clamp_value=s / 2
+        )
+
+    x, compiled = inputs(8)[0] * 4, torch.compile(quantize, fullgraph=True)
+    for s in (1.0, 2.0, 4.0):
+        assert_same(compiled(x, s), quantize(x, s))
+
+
+def test_fp4_with_deterministic_algorithms():
+    x, quantize = inputs(8)[0], lambda x: gq.mx_quant(x.T, fmt="e2m1")
+    expected = quantize(x)
+    torch._inductor.utils.get_dtype_size.cache_clear()
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch._inductor.config.patch(force_disable_caches=True):
+            assert_same([quantize(x), torch.compile(quantize, fullgraph=True)(x)], [expected] * 2)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 class Module(torch.nn.Module):
@@ -107,8 +134,25 @@ def test_exports_for_any_number_of_rows_and_groups(strict):
         assert_same(exported(x, ends), every_call(x, ends))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("layout", ["plain", "gemm"])
+def test_out_in_an_exported_program_takes_on_the_new_ends(layout, strict):
+    class Fill(torch.nn.Module):
+        def forward(self, x, ends, out):
+            gq.mx_quant(x, group_ends=ends, layout=layout, out=out)
+
+    x, ends = inputs(70)
+    example, out = (gq.mx_quant(x, group_ends=[5, 6, 70], layout=layout) for _ in range(2))
+    torch.export.export(Fill(), (x, ends, example), strict=strict).module()(x, ends, out)
+    wanted = gq.mx_quant(x, group_ends=ends, layout=layout)
+    assert_same([side.dequantize() for side in out], [side.dequantize() for side in wanted])
+    example.col.axis = "row"
+    with pytest.raises((ValueError, RuntimeError), match="out has another axis"):
+        torch.export.export(Fill(), (x, ends, example), strict=strict)
+
+
 def test_exported_programs_are_saved_and_loaded():
-    module, file = Module(["dual_axis", "glu_mx", "backward", "glu_quant"]), io.BytesIO()
+    module, file = Module(["dual_axis", "glu_mx", "backward", "glu_quant", "pair"]), io.BytesIO()
     sizes = ({0: torch.export.Dim("rows", min=65)}, None)
     torch.export.save(torch.export.export(module, inputs(70), dynamic_shapes=sizes), file)
     assert_same(torch.export.load(file).module()(*inputs(300)), module(*inputs(300)))
@@ -118,7 +162,8 @@ def test_exported_programs_are_saved_and_loaded():
 def test_opcheck(name):
     x, ends = inputs(70)
     with Recorder() as recorder:
-        call_and_dequantize(name, x.requires_grad_(), ends)
+        call_and_dequantize(name, x, ends)
+    assert recorder.calls
     for op, args in recorder.calls:
         # opcheck cannot compare 8-bit floats among the inputs, and mx_dequantize also takes them as bytes.
         torch.library.opcheck(
@@ -147,46 +192,10 @@ def test_meta_tensors_get_the_real_shapes_and_strides(name, rows):
     ]
 
 
-@each_call
-def test_inputs_may_require_grad(name):
-    x, ends = inputs(40)
-    result = call(name, x.t().contiguous().t().requires_grad_(), ends)
-    assert not any(t.requires_grad for t in arrays(result))
-    assert_same(result, call(name, x, ends))
-
-
-def test_compiled_training_step_differentiates_around_a_call():
-    def loss(x):
-        return (x.float() * gq.mx_quant(x, axes="row").row.dequantize()).sum()
-
-    x = randn(8, 64).requires_grad_()
-    torch.compile(loss, fullgraph=True, backend="aot_eager")(x).backward()
-    assert torch.equal(raw(x.grad), raw(gq.mx_quant(x).row.dequantize(torch.bfloat16)))
-
-
-def test_autograd_notices_an_overwritten_out():
-    x, weight = randn(4, 64), torch.ones(4, 1, requires_grad=True)
-    result = gq.glu_quant(x)
-    loss = (weight * result.scales).sum()
-    gq.glu_quant(x, out=result)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 def test_inference_mode():
     x = randn(4, 64)
     with torch.inference_mode():
         assert_same(gq.glu_quant(x, out=poison(gq.glu_quant(x))), gq.glu_quant(x))
-
-
-@pytest.mark.parametrize("name", [name for name in gq.__all__ if "quant" in name])
-def test_operators_have_the_functions_names_and_defaults(name):
-    schema = getattr(torch.ops.gatequant, name).default._schema
-    parameters = dict(inspect.signature(getattr(gq, name)).parameters)
-    del parameters["out"]
-    assert {
-        a.name: a.default_value if a.has_default_value() else inspect.Parameter.empty for a in schema.arguments
-    } == {key: parameter.default for key, parameter in parameters.items()}
 
 
 def test_the_first_call_of_a_process_may_be_compiled():

@@ -88,13 +88,33 @@ threads = len(os.listdir("/proc/self/task"))
 expected = scales(x)
 assert len(os.listdir("/proc/self/task")) == threads
 assert scales(x.numpy()) == expected
+transposed = scales(x.T.contiguous())
 
 if os.fork() == 0:
     signal.alarm(60)
-    os._exit(0 if scales(x) == scales(x.numpy()) == expected else 1)
+    os._exit(0 if scales(x) == scales(x.numpy()) == expected and scales(x.T) == transposed else 1)
 print(os.wait()[1], scales(x) == expected)
 """
     assert run_python(code) == "0 True"
+
+
+@pytest.mark.parametrize("array", ["numpy.ones((64, 4096), 'f')", "numpy.ones((4096, 64), 'f').T"])
+def test_exit_with_calls_in_flight(array):
+    code = f"""
+import sys, threading, time
+sys.modules["torch"] = None
+import gatequant, numpy
+
+def loop(x):
+    while True:
+        gatequant.glu_mx_quant(x)
+
+for _ in range(3):
+    threading.Thread(target=loop, args=({array},), daemon=True).start()
+time.sleep(0.2)
+print("done")
+"""
+    assert [run_python(code) for _ in range(3)] == ["done"] * 3
 
 
 def test_the_isa_setting_caps_the_path_and_keeps_the_bytes():

@@ -42,6 +42,7 @@ def cases(draw):
     if draw(st.booleans()):
         ends = sorted(draw(st.lists(st.integers(0, rows) | st.just(rows), min_size=1, max_size=6)))
         options["group_ends"] = torch.tensor(ends, dtype=draw(st.sampled_from([torch.int32, torch.int64])))
+        options["allow_unused_rows"] = ends[-1] < rows
     return wide(rows, cols, draw(st.sampled_from(DTYPES)), draw(st.integers(0, 99))), options
 
 
@@ -101,3 +102,20 @@ def test_the_gates_place_changes_nothing_else(case, glu):
     left = gq.glu_mx_quant(torch.cat([gate, up], 1), **glu, **mx)
     assert_same(gq.glu_mx_quant(torch.cat([up, gate], 1), gate="right", **glu, **mx), left)
     assert_same(gq.glu_mx_quant(torch.stack([gate, up], 2).flatten(1), gate="interleaved", **glu, **mx), left)
+
+
+@given(cases(), glu_options, st.sampled_from([torch.clone, to_numpy]))
+def test_a_pair_gives_the_bytes_of_its_concatenation(case, glu, host):
+    up, mx = case
+    gate, grad = (randn(*up.shape, dtype=up.dtype, seed=seed) for seed in (0, 1))
+    mx = {key: host(value) if torch.is_tensor(value) else value for key, value in mx.items()}
+    pair, x = (host(gate), host(up.repeat(1, 2))[:, : up.shape[1]]), host(torch.cat([gate, up], 1))
+    calls = [
+        lambda x: gq.glu_mx_quant(x, **glu, **mx),
+        lambda x: gq.glu_backward_mx_quant(host(grad), x, **glu, **mx),
+        lambda x: gq.glu_quant(x, **glu),
+        lambda x: gq.gate_gelu_quant(x, host(torch.full(up.shape[1:], 9.0))),
+        lambda x: () if up.itemsize == 4 else gq.swiglu_mx_quant_with_dual_axis(x),
+    ]
+    assert_same([run(pair) for run in calls], [run(x) for run in calls])
+    assert [run(pair).col.shape for run in calls[:2]] == [up.shape, x.shape]

@@ -77,14 +77,14 @@ def test_to_blocked(shape):
 def test_row_side_groups(ends):
     v, ends = wide(300, 384), torch.tensor(ends)
     wanted, _ = torch_to_blocked_2d_M_groups(as_bytes(gq.mx_quant(v).row.scales), ends)
-    assert_same(gq.mx_quant(v, layout="gemm", group_ends=ends).row.scales, wanted)
+    assert_same(gq.mx_quant(v, layout="gemm", group_ends=ends, allow_unused_rows=True).row.scales, wanted)
 
 
 @each_grouping
 @pytest.mark.parametrize("cols", [128, 200])
 def test_column_side_groups(ends, cols):
     v = wide(300, cols)
-    col = gq.mx_quant(v, layout="gemm", group_ends=ends).col
+    col = gq.mx_quant(v, layout="gemm", group_ends=ends, allow_unused_rows=True).col
 
     groups = [torch.nn.functional.pad(v[a:b], (0, 0, 0, (a - b) % 32)) for a, b in pairwise([0, *ends])]
     padded_ends = torch.tensor([len(group) for group in groups]).cumsum(0)
@@ -137,3 +137,17 @@ def test_conversion_refuses_what_torchao_cannot_hold():
     ]:
         with pytest.raises(error, match=named):
             side.to_torchao()
+
+
+@pytest.mark.parametrize("fmt", ["e4m3", "e5m2", "e2m1"])
+def test_wrapped_bytes_convert(fmt):
+    for side in gq.mx_quant(wide(64, 128), fmt=fmt):
+        data, scales = side.data.view(torch.uint8), side.scales.view(torch.uint8)
+        converted = gq.MxTensor(data, scales, side.shape, side.data.dtype, side.axis).to_torchao(torch.float32)
+        assert torch.equal(converted.dequantize(), side.dequantize() if side.axis == "row" else side.dequantize().T)
+
+
+def test_a_gradient_does_not_vanish_into_torchao():
+    converted = gq.mx_quant(wide(64, 128).requires_grad_()).row.to_torchao()
+    with pytest.raises(RuntimeError, match="fake_quant"):
+        torch.nn.functional.linear(wide(3, 128).requires_grad_(), converted).sum().backward()

@@ -1,0 +1,75 @@
+"""A result stands alone, and what 0.1.0 stored still opens."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import gatequant as gq
+from helpers import CALLS, LAYOUTS, assert_same, call, poison, randn, to_numpy
+
+each_host = pytest.mark.parametrize("host", [torch.clone, to_numpy], ids=["torch", "numpy"])
+each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+# Written by gatequant 0.1.0. The program calls every operator, and results.pt has its inputs and outputs.
+STORED = Path(__file__).with_name("stored_0_1_0")
+
+
+def values(pair):
+    return [side.dequantize() for side in pair]
+
+
+@each_host
+@each_layout
+@pytest.mark.parametrize("with_out", [False, True])
+def test_a_result_owns_its_group_ends(host, layout, with_out):
+    v, ends = host(randn(70, 64)), host(torch.tensor([40, 70]))
+    out = gq.mx_quant(v, group_ends=[10, 70], layout=layout) if with_out else None
+    pair = gq.mx_quant(v, group_ends=ends, layout=layout, out=out)
+    ends[0] = 3
+    assert_same(values(out or pair), values(gq.mx_quant(v, group_ends=[40, 70], layout=layout)))
+
+
+@each_host
+def test_a_hand_built_out_takes_on_the_calls_description(host):
+    v, options = host(randn(64, 64)), dict(fmt="e5m2", group_ends=[10, 50], allow_unused_rows=True)
+    wanted = gq.mx_quant(v, **options)
+    sides = [gq.MxTensor(side.data, side.scales, (1, 1), axis="row") for side in poison(gq.mx_quant(v, **options))]
+    gq.mx_quant(v, **options, out=gq.MxPair(*sides))
+    assert_same(values(sides), values(wanted))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_default_torch_load_opens_a_result(name):
+    result, file = call(name, randn(42, 136).requires_grad_(), torch.tensor([5, 42])), io.BytesIO()
+    torch.save(result, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert type(loaded) is type(result)
+    assert_same(loaded, result)
+
+
+@pytest.mark.parametrize("ends", [[5, 42], [5, 30]])
+def test_results_can_be_copied_and_pickled(ends):
+    pair = gq.mx_quant(to_numpy(randn(42, 136)), layout="gemm", group_ends=ends, allow_unused_rows=ends[1] < 42)
+    for clone in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair))):
+        assert clone.col.allow_unused_rows == pair.col.allow_unused_rows
+        assert_same(values(clone), values(pair))
+
+
+def test_wrapped_blocks_take_a_dtype_as_their_format():
+    row = gq.mx_quant(randn(4, 64)).row
+    assert_same(gq.MxTensor(row.data, row.scales, row.shape, row.data.dtype).dequantize(), row.dequantize())
+
+
+def test_results_stored_by_0_1_0():
+    """Their groups stop short, which needed no option then."""
+    stored = torch.load(STORED / "results.pt")
+    for pair in (stored["short"], pickle.loads((STORED / "short.pickle").read_bytes())):
+        assert_same(pair.col.dequantize(), stored["short_values"])
+
+
+def test_a_program_exported_by_0_1_0():
+    stored, program = torch.load(STORED / "results.pt"), torch.export.load(STORED / "program.pt2").module()
+    assert_same(program(stored["x"], stored["ends"], stored["side"]), stored["outputs"])
