@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
 from gatequant._hosts import dtype_name, format_name, run
 
@@ -12,6 +12,17 @@ if TYPE_CHECKING:
 
 Array = TypeVar("Array", "torch.Tensor", "np.ndarray[Any, Any]")
 Layout: TypeAlias = Literal["plain", "paired", "gemm"]
+
+
+def _reduce(result: Any, protocol: SupportsIndex) -> tuple[type, tuple[Any, ...]]:
+    """A result is saved without its history, since torch cannot load 8-bit floats that require grad."""
+    fields = (getattr(result, name) for name in result.__match_args__)
+    return type(result), tuple(field.detach() if getattr(field, "requires_grad", False) else field for field in fields)
+
+
+def _copy(result: Any) -> Any:
+    """Keeps the history, which copy.copy would drop by way of _reduce."""
+    return type(result)(*(getattr(result, name) for name in result.__match_args__))
 
 
 class DualAxis(NamedTuple, Generic[Array]):
@@ -53,11 +64,10 @@ class MxTensor(Generic[Array]):
     """Whether the last group may end before the last row."""
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """What 0.1.0 saved has no `allow_unused_rows`, and its groups could stop short."""
+        """Opens what 0.1.0 saved, whose groups could stop short with no option."""
         MxTensor.__init__(self, **state[1])
         ends = self.group_ends if self.unpadded_ends is None else self.unpadded_ends
-        if "allow_unused_rows" not in state[1] and ends is not None:
-            self.allow_unused_rows = str(ends.device) != "cpu" or int(ends[-1]) < self.shape[0]
+        self.allow_unused_rows = ends is not None and (str(ends.device) != "cpu" or int(ends[-1]) < self.shape[0])
 
     def dequantize(self, dtype: object = "float32", *, out: Array | None = None) -> Array:
         """The unpadded matrix, as float32, float16 or bfloat16. `dtype` is a dtype or its name."""
@@ -95,3 +105,7 @@ class MxPair(Generic[Array]):
 
     def __iter__(self) -> Iterator[MxTensor[Array] | None]:
         return iter((self.row, self.col))
+
+
+for _type in (DualAxis, ScaledRows, MxTensor, MxPair):
+    _type.__reduce_ex__, _type.__copy__ = _reduce, _copy  # type: ignore[assignment, union-attr]

@@ -1,5 +1,6 @@
 """No gradient is lost, and none is stale."""
 
+import copy
 import io
 
 import pytest
@@ -112,6 +113,11 @@ def test_out_with_a_history_is_refused():
         assert torch.equal(out, before)
     with torch.no_grad():
         assert_same(row.dequantize(out=w), row.dequantize())
+
+
+def test_a_shallow_copy_keeps_the_history():
+    with names_fake_quant:
+        copy.copy(gq.mx_quant(weight()).row).dequantize().sum().backward()
 
 
 def test_an_overwritten_result_forgets_its_input():

@@ -150,4 +150,4 @@ def test_wrapped_bytes_convert(fmt):
 def test_a_gradient_does_not_vanish_into_torchao():
     converted = gq.mx_quant(wide(64, 128).requires_grad_()).row.to_torchao()
     with pytest.raises(RuntimeError, match="fake_quant"):
-        torch.nn.functional.linear(wide(3, 128).requires_grad_(), converted).sum().backward()
+        converted.backward(wide(64, 128))
