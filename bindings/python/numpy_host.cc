@@ -21,32 +21,22 @@ constexpr npy_intp kAlignment = 64;
 
 struct NumpyDtype {
   gq_dtype code;
-  PyArray_Descr* descr;
+  const char* name;
+  PyArray_Descr* descr = nullptr;  // set by import_numpy()
 };
+
+// clang-format off
+auto numpy_dtypes = std::to_array<NumpyDtype>({
+    {GQ_BFLOAT16, "bfloat16"}, {GQ_FLOAT16, "float16"}, {GQ_FLOAT32, "float32"},
+    {GQ_INT8, "int8"}, {GQ_INT32, "int32"}, {GQ_INT64, "int64"}, {GQ_INT64, "longlong"},
+    {GQ_E8M0, "float8_e8m0fnu"}, {GQ_E4M3, "float8_e4m3fn"}, {GQ_E5M2, "float8_e5m2"},
+    {kUint8, "uint8"}, {GQ_E2M1, "uint8"}, {GQ_E1M2, "uint8"}});
+// clang-format on
 
 PyArrayObject* as_array(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
 
-// Filled on first use, under the GIL, so that callers with torch tensors alone never import ml_dtypes.
-const std::vector<NumpyDtype>& numpy_dtypes() {
-  static std::vector<NumpyDtype> dtypes;
-  if (!dtypes.empty()) return dtypes;
-  nb::module_::import_("ml_dtypes");
-  const nb::object dtype = nb::module_::import_("numpy").attr("dtype");
-  const auto named = [&](gq_dtype code, const char* name) {
-    return NumpyDtype{code, reinterpret_cast<PyArray_Descr*>(dtype(name).release().ptr())};
-  };
-  std::vector<NumpyDtype> found{
-      named(GQ_BFLOAT16, "bfloat16"), named(GQ_FLOAT16, "float16"),     named(GQ_FLOAT32, "float32"),
-      named(GQ_INT8, "int8"),         named(GQ_INT32, "int32"),         named(GQ_INT64, "int64"),
-      named(GQ_INT64, "longlong"),    named(GQ_E8M0, "float8_e8m0fnu"), named(GQ_E4M3, "float8_e4m3fn"),
-      named(GQ_E5M2, "float8_e5m2"),  named(kUint8, "uint8"),           named(GQ_E2M1, "uint8"),
-      named(GQ_E1M2, "uint8")};
-  if (dtypes.empty()) dtypes = std::move(found);  // an import lets other threads in
-  return dtypes;
-}
-
 gq_dtype dtype_of(PyArrayObject* array) {
-  for (const auto& [code, descr] : numpy_dtypes()) {
+  for (const auto& [code, name, descr] : numpy_dtypes) {
     if (descr->type_num == PyArray_TYPE(array) && !PyArray_ISBYTESWAPPED(array)) return code;
   }
   return kForeign;
@@ -54,8 +44,7 @@ gq_dtype dtype_of(PyArrayObject* array) {
 
 Array array_from(const char* name, nb::handle object) {
   if (!PyArray_Check(object.ptr())) wrong_type(name, object, "a NumPy array, like the first argument");
-  if (!PyArray_CheckExact(object.ptr()) &&
-      nb::isinstance(object, nb::module_::import_("numpy.ma").attr("MaskedArray"))) {
+  if (!PyArray_CheckExact(object.ptr()) && nb::hasattr(object, "mask")) {
     wrong_type(name, object, "an array with no mask: fill it first");
   }
   PyArrayObject* array = as_array(object);
@@ -88,7 +77,7 @@ class NumpyHost final : public Host {
     char* data = PyArray_BYTES(as_array(buffer));
     data += -reinterpret_cast<uintptr_t>(data) % kAlignment;
 
-    PyArray_Descr* descr = std::ranges::find(numpy_dtypes(), described.dtype, &NumpyDtype::code)->descr;
+    PyArray_Descr* descr = std::ranges::find(numpy_dtypes, described.dtype, &NumpyDtype::code)->descr;
     const int flags = described.strides[described.rank - 1] == 1 ? NPY_ARRAY_CARRAY : NPY_ARRAY_FARRAY;
     Py_INCREF(descr);
     const nb::object array = owned(PyArray_NewFromDescr(&PyArray_Type, descr, described.rank,
@@ -136,6 +125,10 @@ class NumpyHost final : public Host {
 
 void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  nb::module_::import_("ml_dtypes");
+  for (NumpyDtype& dtype : numpy_dtypes) {
+    if (PyArray_DescrConverter(nb::str(dtype.name).ptr(), &dtype.descr) == 0) throw nb::python_error();
+  }
 }
 
 Value scalar_from(const Field& field, nb::handle object) {
