@@ -77,7 +77,8 @@ int64_t bytes_of(const char* name, gq_dtype dtype, int64_t elements) {
 
 int32_t rounding_named(std::string_view name) {
   for (const Choice<Rounding>& choice : kChoices<Rounding>) {
-    if (name == choice.word) return static_cast<int32_t>(choice.value);
+    if (name == choice.word && choice.value != Rounding::kStochastic)
+      return static_cast<int32_t>(choice.value);
   }
   fail(GQ_BAD_VALUE, "roundMode", " is \"", name, "\", but must be rint, floor or round");
 }
@@ -171,7 +172,11 @@ aclnnStatus aclnnSwigluMxQuantWithDualAxisGetWorkspaceSize(
         groupIndex != nullptr ? groupIndex->view : gq_tensor{},
         groupIndex != nullptr,
         {gq_dual_axis_defaults().stamp, activateLeft, rounding, scaleAlg, dstType, maxDtypeValue, nullptr},
-        {given("y1", y1), given("mxScale1", mxScale1), given("y2", y2), given("mxScale2", mxScale2), {}, {}}};
+        {}};
+    call.out.row_data = given("y1", y1);
+    call.out.row_scales = given("mxScale1", mxScale1);
+    call.out.col_data = given("y2", y2);
+    call.out.col_scales = given("mxScale2", mxScale2);
     find_devices(call);
     check(call);
     *executor = new aclOpExecutor(call);

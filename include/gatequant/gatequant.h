@@ -41,7 +41,7 @@ GQ_API const char* gq_last_error_argument(void);
 /* ---- Tensors ---- */
 
 typedef int32_t gq_dtype;
-enum { GQ_DTYPES(GQ_C_ENUMERATOR) };
+enum { GQ_DTYPES(GQ_C_ENUMERATOR) GQ_SCHEMES(GQ_C_ENUMERATOR) };
 
 enum { GQ_CPU = 0, GQ_CUDA = 1 };
 enum { GQ_MAX_RANK = 3 };
@@ -105,6 +105,7 @@ enum { GQ_AXES(GQ_C_ENUMERATOR) };
 enum { GQ_SCALE_RULES(GQ_C_ENUMERATOR) };
 enum { GQ_ROUNDINGS(GQ_C_ENUMERATOR) };
 enum { GQ_LAYOUTS(GQ_C_ENUMERATOR) };
+enum { GQ_AMAX_SCOPES(GQ_C_ENUMERATOR) };
 enum { GQ_LEFT_OUT = -1 };
 
 /* Start each struct from its gq_*_defaults(), which sets `stamp`; one without it is refused. The stamp holds
@@ -146,11 +147,19 @@ typedef struct gq_mx_options {
   uint32_t stamp;
   gq_dtype fmt;
   int32_t axes;
-  int32_t scale_rule;
+  int32_t scale_rule; /* GQ_LEFT_OUT for the format's own */
   int32_t rounding;
   int32_t layout;
   bool allow_unused_rows;      /* lets the last group end before the last row */
   const gq_tensor* group_ends; /* int32 or int64 [G], or null */
+  bool square;
+  bool hadamard;
+  int32_t amax_scope;
+  const gq_tensor* amax; /* NVFP4's, if it is not to be measured: float32 [1] or [G]; [M] with GQ_AMAX_ROW */
+  const gq_tensor* global_scale; /* only for dequantizing NVFP4: the side's */
+  const gq_tensor* seed;         /* for stochastic rounding: int64 [1], on the CPU or on the call's device */
+  int64_t first_row;             /* where a part lies in a whole matrix, whose random bits it is to have */
+  int64_t first_col;
 } gq_mx_options;
 
 typedef struct gq_glu_quant_options {
@@ -174,7 +183,7 @@ enum { GQ_STAMP = 0x67710000 };
 GQ_DEFAULTS(gate_gelu, (o.constrain = GQ_LEFT_OUT, o.clamp_value = 128, o.activation = GQ_GELU_TANH))
 GQ_DEFAULTS(dual_axis, (o.activate_left = true, o.dst_type = GQ_E5M2))
 GQ_DEFAULTS(glu, (o.alpha = 1, o.limit = INFINITY))
-GQ_DEFAULTS(mx, o.fmt = GQ_E4M3)
+GQ_DEFAULTS(mx, (o.fmt = GQ_E4M3, o.scale_rule = GQ_LEFT_OUT))
 GQ_DEFAULTS(glu_quant, o.fmt = GQ_INT8)
 #undef GQ_DEFAULTS
 
@@ -187,6 +196,10 @@ typedef struct gq_mx_outputs {
   gq_tensor col_scales;      /* mx_scale2 */
   gq_tensor padded_ends;     /* the column side's group ends, in the gemm layout with groups */
   gq_tensor row_weight_grad; /* from the backward call with a row_weight */
+  gq_tensor row_amax;        /* these four are NVFP4's */
+  gq_tensor row_global_scale;
+  gq_tensor col_amax;
+  gq_tensor col_global_scale;
 } gq_mx_outputs;
 
 GQ_API gq_status gq_gate_gelu_quant_outputs(const gq_tensor* x, const gq_tensor* scale,
@@ -235,6 +248,12 @@ GQ_API gq_status gq_quant_outputs(const gq_tensor* v, const gq_glu_quant_options
                                   gq_tensor* scales);
 GQ_API gq_status gq_quant(const gq_tensor* v, const gq_glu_quant_options* options, const gq_tensor* data,
                           const gq_tensor* scales, const gq_context* context);
+
+/* One side of gq_mx_quant, which `axes` names, dequantized to v's dtype and shape. The values are that side's
+ * data, and it has no block scales. */
+GQ_API gq_status gq_fake_quant_outputs(const gq_tensor* v, const gq_mx_options* mx, gq_mx_outputs* out);
+GQ_API gq_status gq_fake_quant(const gq_tensor* v, const gq_mx_options* mx, const gq_mx_outputs* out,
+                               const gq_context* context);
 
 /* Fills `out`, a float32, float16 or bfloat16 matrix of the shape that was quantized, from one side.
  * `mx` is what it was quantized with (the unpadded group_ends too), with `axes` naming the side. */

@@ -18,6 +18,7 @@ enum class Axes : int32_t { GQ_AXES(GQ_CPP_ENUMERATOR) };
 enum class Rounding : int32_t { GQ_ROUNDINGS(GQ_CPP_ENUMERATOR) };
 enum class Layout : int32_t { GQ_LAYOUTS(GQ_CPP_ENUMERATOR) };
 enum class ScaleRule : int32_t { GQ_SCALE_RULES(GQ_CPP_ENUMERATOR) };
+enum class AmaxScope : int32_t { GQ_AMAX_SCOPES(GQ_CPP_ENUMERATOR) };
 
 struct GateGeluOptions {
   std::optional<bool> constrain = std::nullopt;
@@ -49,11 +50,18 @@ struct GluOptions {
 struct MxOptions {
   Dtype fmt{gq_mx_defaults().fmt};
   Axes axes{gq_mx_defaults().axes};
-  ScaleRule scale_rule{gq_mx_defaults().scale_rule};
+  std::optional<ScaleRule> scale_rule = std::nullopt;
   Rounding rounding{gq_mx_defaults().rounding};
   Layout layout{gq_mx_defaults().layout};
   Tensor group_ends = Tensor();
   bool allow_unused_rows = false;
+  bool square = false;
+  bool hadamard = false;
+  AmaxScope amax_scope{gq_mx_defaults().amax_scope};
+  Tensor amax = Tensor();
+  Tensor seed = Tensor();
+  int64_t first_row = 0;
+  int64_t first_col = 0;
 };
 
 struct GluQuantOptions {
@@ -67,6 +75,8 @@ struct GluQuantOptions {
 struct Quantized {
   Tensor data;
   Tensor scales;
+  Tensor amax = Tensor();  // these two are NVFP4's
+  Tensor global_scale = Tensor();
 };
 
 struct DualAxisResult {
@@ -112,19 +122,34 @@ inline gq_glu_options to_c(const GluOptions& o) {
           o.row_weight.c_view(),  o.up.c_view()};
 }
 inline gq_mx_options to_c(const MxOptions& o) {
-  return {kStamp<gq_mx_options>, code(o.fmt),    code(o.axes),        code(o.scale_rule),
-          code(o.rounding),      code(o.layout), o.allow_unused_rows, o.group_ends.c_view()};
+  return {kStamp<gq_mx_options>,
+          code(o.fmt),
+          code(o.axes),
+          o.scale_rule ? code(*o.scale_rule) : GQ_LEFT_OUT,
+          code(o.rounding),
+          code(o.layout),
+          o.allow_unused_rows,
+          o.group_ends.c_view(),
+          o.square,
+          o.hadamard,
+          code(o.amax_scope),
+          o.amax.c_view(),
+          nullptr,
+          o.seed.c_view(),
+          o.first_row,
+          o.first_col};
 }
 inline gq_glu_quant_options to_c(const GluQuantOptions& o) {
   return {kStamp<gq_glu_quant_options>, code(o.fmt), o.block, o.smooth.c_view()};
 }
 inline gq_tensor to_c(const Tensor& tensor) { return tensor ? *tensor.c_view() : gq_tensor{}; }
 inline gq_mx_outputs to_c(const MxPair& p) {
-  return {to_c(p.row.data),   to_c(p.row.scales),  to_c(p.col.data),
-          to_c(p.col.scales), to_c(p.padded_ends), to_c(p.row_weight_grad)};
+  return {to_c(p.row.data),    to_c(p.row.scales),      to_c(p.col.data), to_c(p.col.scales),
+          to_c(p.padded_ends), to_c(p.row_weight_grad), to_c(p.row.amax), to_c(p.row.global_scale),
+          to_c(p.col.amax),    to_c(p.col.global_scale)};
 }
 inline gq_mx_outputs to_c(const DualAxisResult& r) {
-  return {to_c(r.y1), to_c(r.mx_scale1), to_c(r.y2), to_c(r.mx_scale2), {}, {}};
+  return {to_c(r.y1), to_c(r.mx_scale1), to_c(r.y2), to_c(r.mx_scale2), {}, {}, {}, {}, {}, {}};
 }
 
 // An argument of a C call.
@@ -143,10 +168,11 @@ template <class Query, class... Values>
 MxPair allocate_pair(const Context& context, Query query, const Values&... values) {
   gq_mx_outputs out;
   check(query(pointer_to(to_c(values))..., &out));
-  return {{allocate(out.row_data, context), allocate(out.row_scales, context)},
-          {allocate(out.col_data, context), allocate(out.col_scales, context)},
-          allocate(out.padded_ends, context),
-          allocate(out.row_weight_grad, context)};
+  const auto made = [&](const gq_tensor& view) { return allocate(view, context); };
+  return {{made(out.row_data), made(out.row_scales), made(out.row_amax), made(out.row_global_scale)},
+          {made(out.col_data), made(out.col_scales), made(out.col_amax), made(out.col_global_scale)},
+          made(out.padded_ends),
+          made(out.row_weight_grad)};
 }
 
 template <class Query, class... Values>
@@ -254,12 +280,31 @@ inline void quant_into(const Quantized& out, const Tensor& v, const GluQuantOpti
   return out;
 }
 
+// The values are the result's `data`. `axis` takes the place of mx.axes.
+inline void fake_quant_into(const Quantized& out, const Tensor& v, Axes axis = Axes::kRow, MxOptions mx = {},
+                            const Context& context = {}) {
+  mx.axes = axis;
+  detail::call(gq_fake_quant, v, mx, MxPair{out, out, {}, {}}, context);
+}
+
+[[nodiscard]] inline Quantized fake_quant(const Tensor& v, Axes axis = Axes::kRow, MxOptions mx = {},
+                                          const Context& context = {}) {
+  mx.axes = axis;
+  const MxPair pair = detail::allocate_pair(context, gq_fake_quant_outputs, v, mx);
+  detail::call(gq_fake_quant, v, mx, pair, context);
+  return axis == Axes::kRow ? pair.row : pair.col;
+}
+
 // `out` is a matrix of the shape that was quantized. `mx` is what it was quantized with, and `axis` says
 // which of the pair `side` is.
 inline void mx_dequantize_into(const Tensor& out, const Quantized& side, Axes axis, MxOptions mx = {},
                                const Context& context = {}) {
   mx.axes = axis;
-  detail::call(gq_mx_dequantize, side.data, side.scales, mx, out, context);
+  gq_mx_options options = detail::to_c(mx);
+  options.global_scale = side.global_scale.c_view();
+  const gq_context c_context = detail::to_c(context);
+  detail::check(
+      gq_mx_dequantize(side.data.c_view(), side.scales.c_view(), &options, out.c_view(), &c_context));
 }
 
 // "avx512", "avx2", "neon" or "reference".

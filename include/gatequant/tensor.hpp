@@ -29,7 +29,7 @@ class Error : public std::runtime_error {
   std::string argument_;
 };
 
-enum class Dtype : gq_dtype { GQ_DTYPES(GQ_CPP_ENUMERATOR) };
+enum class Dtype : gq_dtype { GQ_DTYPES(GQ_CPP_ENUMERATOR) GQ_SCHEMES(GQ_CPP_ENUMERATOR) };
 
 namespace detail {
 

@@ -108,6 +108,7 @@ GQ_OPERATOR(gate_gelu_quant, (In x, In scale, const gq_gate_gelu_options* option
 GQ_OPERATOR(swiglu_mx_quant_with_dual_axis, (In x, In group_index, const gq_dual_axis_options* options),
             (x, group_index, options), gq_mx_outputs)
 GQ_OPERATOR(mx_quant, (In v, MxIn mx), (v, mx), gq_mx_outputs)
+GQ_OPERATOR(fake_quant, (In v, MxIn mx), (v, mx), gq_mx_outputs)
 GQ_OPERATOR(glu_mx_quant, (In x, GluIn glu, MxIn mx), (x, glu, mx), gq_mx_outputs)
 GQ_OPERATOR(glu_backward_mx_quant, (In grad, In x, GluIn glu, MxIn mx), (grad, x, glu, mx), gq_mx_outputs)
 GQ_ROW_OPERATOR(glu_quant, (In x, GluIn glu, const gq_glu_quant_options* options), (x, glu, options))

@@ -28,9 +28,10 @@ class ColumnWriter {
     if (rows_ == 0) first_ = place;
     cols_ = tile.cols;
     const OutLines band{codes_.line(rows_), kPitch};
-    for (int64_t padding = rows; padding < plan_.groups.padding.col_data; ++padding)
-      std::fill_n(band.line(padding), cols_, 0);
-    rows_ += plan_.groups.padding.col_data;
+    const bool ends_group = tile.row + row + rows >= tile.span->end;
+    const int64_t padded = ends_group ? tile.span->after.col_data - place.index : rows;
+    for (int64_t padding = rows; padding < padded; ++padding) std::fill_n(band.line(padding), cols_, 0);
+    rows_ += padded;
     return band;
   }
 

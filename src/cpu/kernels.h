@@ -97,14 +97,21 @@ struct Encoders {
   EncodeLoop columns[3];
 };
 
-// Where a row's codes are in its bytes. FP8's are always kBytes.
-enum class Packing : uint8_t { kBytes, kPairs, kLowNibbles, kHighNibbles };
+// Where a row's codes are in a line. Only FP4 tells them apart.
+enum class Packing : uint8_t { kAlongRow, kLowNibbles, kHighNibbles };
+
+// Codes are decoded by way of float16. Most are moved there bit by bit, and come out this many times too
+// small.
+constexpr float float16_unit(Element element) {
+  return traits(element).bits == 4 ? 1 : static_cast<float>(1 << (traits(element).min_exponent + 14));
+}
+
 // Writes whole vectors.
 using WidenLoop = void (*)(const uint8_t* codes, int64_t count, uint16_t* float16);
 
 struct DecodeRow {
   const uint16_t* float16;
-  float unit;           // what those must be multiplied by
+  float unit;           // what those must be multiplied by; under two-level scales, the global one
   const float* scales;  // one a column, or one a block
   int64_t count;
   Prefetch prefetch;
@@ -113,25 +120,47 @@ struct DecodeRow {
 };
 using DecodeLoop = void (*)(const DecodeRow&);
 
-struct ScaledRow {
-  const uint8_t* values;  // readable to a multiple of kStepValues
-  int64_t count;
-  const float* scales;  // one for each kFloatBlock values
-  Prefetch prefetch;
-  uint8_t* out;
-  bool stream;
+// Rows of values in their own dtype, which can be read to a multiple of kStepValues.
+struct Values {
+  Dtype dtype;
+  InLines lines;
+  int64_t rows;
+  int64_t cols;
 };
 
-using ScaledLoop = void (*)(const ScaledRow&);
+// Blocks' scales as floats, and what their values are multiplied by. Loops write whole batches of
+// kStepValues.
+struct FloatScales {
+  float* scales;
+  float* factors;
+};
+
+// Encodes values, or with `as_values` writes what they would dequantize to.
+struct FloatJob {
+  Values values;
+  FloatScales scales;
+  int block_shift;             // of a column, to get its scale's number
+  int64_t scale_pitch;         // from one row's scales to the next's
+  bool careful;                // see Kernels::scale_floats
+  const float* global_scales;  // with as_values, for two-level scales
+  int64_t global_pitch;
+  RandomBits random;  // with the place of the first value
+  uint32_t random_side;
+  OutLines out;
+  Prefetch prefetch;
+  bool pack;
+  bool stream;
+};
+using FloatLoop = void (*)(const Scheme&, const FloatJob&);
 
 struct Kernels {
   SourceLoop (*source_loop)(const Source&);
   // Activates, scales and encodes in one go: with nothing to measure, no value needs to wait.
   GivenScaleLoop (*given_scale_loop)(const Source&);
-  ScaledLoop (*scaled_loop)(Dtype, Element);
+  FloatLoop (*float_loop)(Dtype, Element, bool as_values);
   Encoders (*encoders)(Element, Rounding);
   WidenLoop (*widen_loop)(Element, Packing);
-  DecodeLoop (*decode_loop)(Dtype, Axis, bool saturate);
+  DecodeLoop (*decode_loop)(Dtype, ScaleKind, Axis, bool careful);
 
   // Largest magnitudes, as keys shifted left by one, of `count` keys in rows of `width`: each row block's
   // goes to `row_amax`, and each column's raises `col_amax`. Either may be null.
@@ -141,11 +170,25 @@ struct Kernels {
 
   // What a row encoder does for the column side, and no more.
   EncodeLoop split_keys;
-  // Reads and writes whole vectors. Returns whether a scale is `large` or more.
-  bool (*widen_scales)(const uint8_t* bytes, int64_t count, uint8_t large, float* scales);
+  // Stored scales as floats. Reads and writes whole vectors, and returns the largest magnitude_bits().
+  uint32_t (*widen_scales)(ScaleKind, const uint8_t* stored, int64_t count, float* scales);
+  // The other way, for scales of one byte.
+  void (*narrow_scales)(ScaleKind, const float* scales, int64_t count, uint8_t* stored);
 
-  // Each block's largest magnitude_bits(). Reads to a multiple of kStepValues.
-  void (*measure_blocks)(Dtype, const uint8_t* values, int64_t count, int64_t block, uint32_t* amax);
+  // Largest magnitudes, among which a NaN wins: of each block of a row, which must be whole, row after row;
+  void (*measure_blocks)(const Values&, int block, float* amax);
+  // of each column, and of what `amax` has already;
+  void (*measure_columns)(const Values&, float* amax);
+  // and of all, as magnitude_bits(), without the NaNs and infinities if `finite`.
+  uint32_t (*measure_all)(const Values&, bool finite, const Prefetch&);
+  // Returns whether encoding needs care: a scale is NaN, or a product with its factor is not its quotient.
+  bool (*scale_floats)(const Scheme&, GlobalScale, const float* amax, int64_t count, const FloatScales&);
+  // Improves scales, which lie as measure_blocks() or measure_columns() leaves them.
+  void (*search)(const Scheme&, GlobalScale, const Values&, Axis, const FloatScales&);
+  // Of 16 rows, in place. float16 becomes float32, so the rows need room for that.
+  void (*hadamard)(Dtype, OutLines rows, int64_t cols, bool inverse);
+  // Saturates float32 values and rounds them to a dtype.
+  void (*write_values)(Dtype, const float* values, int64_t count, uint8_t* out, bool stream);
   // Reads kMinRun values at least.
   void (*multiply)(Dtype, const uint8_t* values, const float* factors, int64_t count, float* products);
 

@@ -14,7 +14,15 @@ namespace gatequant::cpu {
 
 class KeyQuantizer {
  public:
+  static constexpr bool kTakesKeys = true;
   static constexpr int64_t kStripValues = 2 * kMaxRun;
+
+  static bool can_run(const Plan& plan) {
+    const Scheme& s = plan.scheme;
+    return s.scale == ScaleKind::kPowerOfTwo && s.rule != ScaleRule::kSearch &&
+           s.rounding != Rounding::kStochastic && !s.square && !plan.col.hadamard && !plan.row.as_values;
+  }
+  static int64_t widest_tile(const Plan& /*plan*/) { return kMaxRun; }
 
   // A call touches only what it needs of this.
   struct Scratch {
@@ -60,6 +68,8 @@ class KeyQuantizer {
     waiting_.drain((strip.row % kMxBlock + strip.rows) * width_ + kMinRun, ahead_);
     ahead_.rows.data += width_ / kStepValues * ahead_.bytes;
   }
+
+  bool reads_in_place() const { return false; }
 
   RowBuffer buffer(Strip strip, int64_t row) const {
     return {reinterpret_cast<uint8_t*>(scratch_.keys + (row - strip.row) * width_),

@@ -1,3 +1,5 @@
+#include "cpu/amax_meter.h"
+#include "cpu/float_quantizer.h"
 #include "cpu/key_quantizer.h"
 #include "cpu/row_worker.h"
 #include "cpu/strip_worker.h"
@@ -7,11 +9,49 @@ namespace {
 
 GapFiller gaps_of(const Plan& plan) {
   GapFiller gaps;
-  const GroupSpan last =
-      for_each_group(plan.groups, [&](const GroupSpan& span) { gaps.add(gap_after_group(plan, span)); });
+  const GroupSpan last = for_each_group(plan.groups, [&](const GroupSpan& span) {
+    gaps.add(gap_after_group(plan, plan.row, span));
+    gaps.add(gap_after_group(plan, plan.col, span));
+  });
   // Rows with no columns have no tiles, but may still have a scale or a gradient, which is 0.
   for_each_final_gap(plan, plan.cols > 0 ? last : GroupSpan{}, [&](const Gap& gap) { gaps.add(gap); });
   return gaps;
+}
+
+template <class Worker>
+void run_pass(const Kernels& kernels, const Plan& plan, bool stream, const Tiles& tiles,
+              const GapFiller& gaps, Workers& workers) {
+  const int64_t per_unit = tiles.per_unit();
+  const int64_t units = tiles.count() / per_unit;
+  using Scratch = typename Worker::Scratch;
+  workers.run<Scratch>(units + gaps.units(), [&](Scratch& scratch, UnitQueue& queue) {
+    Worker worker(kernels, plan, stream, scratch);
+    while (const std::optional<int64_t> unit = queue.take()) {
+      if (*unit >= units) gaps.fill(*unit - units);
+      for (int64_t i = 0; *unit < units && i < per_unit; ++i) worker.run(tiles, *unit * per_unit + i);
+    }
+    worker.finish();
+  });
+}
+
+void set_global_scales(const Kernels& kernels, const Plan& plan, const Tiles& tiles, Workers& workers) {
+  workers.prepare<StripWorker<AmaxMeter>::Scratch>();  // before the first write
+  const int64_t used = plan.amax_scope == AmaxScope::kRow ? tiles.last_group().end : plan.amax_count;
+  for (const Side* side : {&plan.row, &plan.col}) {
+    if (!side->wanted) continue;
+    std::fill_n(side->amax, plan.amax_count, 0.0F);
+    if (plan.given_amax != nullptr) std::copy_n(plan.given_amax, used, side->amax);
+  }
+  if (plan.given_amax == nullptr) {
+    Plan measuring = plan;
+    measuring.row_weight_grad = nullptr;
+    run_pass<StripWorker<AmaxMeter>>(kernels, measuring, false, tiles, {}, workers);
+  }
+  for (const Side* side : {&plan.row, &plan.col}) {
+    for (int64_t i = 0; side->wanted && i < plan.amax_count; ++i) {
+      side->global_scale[i] = i < used ? global_scale_for(plan.scheme, side->amax[i]).decode : 0;
+    }
+  }
 }
 
 template <class Worker>
@@ -24,18 +64,8 @@ void run_workers(const Kernels& kernels, const Plan& plan, const gq_context& con
   // Half of a value's cost is its activation, which gives two values in the backward pass.
   Workers workers(context, (source.kind == SourceKind::kGlu ? values : values / 2) + gaps.bytes() / 8);
   const Tiles tiles(plan.groups, Worker::tiling(plan, workers), workers);
-  const int64_t per_unit = tiles.per_unit();
-  const int64_t units = tiles.count() / per_unit;
-
-  using Scratch = typename Worker::Scratch;
-  workers.run<Scratch>(units + gaps.units(), [&](Scratch& scratch, UnitQueue& queue) {
-    Worker worker(kernels, plan, stream, scratch);
-    while (const std::optional<int64_t> unit = queue.take()) {
-      if (*unit >= units) gaps.fill(*unit - units);
-      for (int64_t i = 0; *unit < units && i < per_unit; ++i) worker.run(tiles, *unit * per_unit + i);
-    }
-    worker.finish();
-  });
+  if (plan.scheme.scale == ScaleKind::kTwoLevel) set_global_scales(kernels, plan, tiles, workers);
+  run_pass<Worker>(kernels, plan, stream, tiles, gaps, workers);
   if (plan.padded_ends == nullptr) return;
   for_each_group(plan.groups, [&](const GroupSpan& span) {
     plan.padded_ends[span.index] = static_cast<int32_t>(span.after.col_data);
@@ -45,11 +75,9 @@ void run_workers(const Kernels& kernels, const Plan& plan, const gq_context& con
 }  // namespace
 
 void quantize(const Kernels& kernels, const Plan& plan, const gq_context& context) {
-  switch (plan.scheme.scale) {
-    case ScaleKind::kPowerOfTwo: return run_workers<StripWorker<KeyQuantizer>>(kernels, plan, context);
-    case ScaleKind::kFloat:
-    case ScaleKind::kGiven: return run_workers<RowWorker>(kernels, plan, context);
-  }
+  if (plan.scheme.block == kWholeRow) return run_workers<RowWorker>(kernels, plan, context);
+  if (KeyQuantizer::can_run(plan)) return run_workers<StripWorker<KeyQuantizer>>(kernels, plan, context);
+  run_workers<StripWorker<FloatQuantizer>>(kernels, plan, context);
 }
 
 }  // namespace gatequant::cpu

@@ -1,8 +1,10 @@
-// For schemes whose rows are independent: each row goes from the input to its codes by itself, run by run.
+// For schemes with a scale for each row, or given ones: each row goes from the input to its codes by itself,
+// run by run.
 #pragma once
 
 #include "cpu/source_rows.h"
 #include "cpu/tiles.h"
+#include "numerics/scalar.h"
 
 namespace gatequant::cpu {
 
@@ -30,7 +32,7 @@ class RowWorker {
         scratch_(scratch),
         source_(kernels, plan, false, scratch.source),
         dtype_(plan.source.col_factors != nullptr ? Dtype::kFloat32 : plan.source.dtype),
-        encode_(kernels.scaled_loop(dtype_, plan.scheme.element)),
+        encode_(kernels.float_loop(dtype_, plan.scheme.element, false)),
         under_given_scales_(kernels.given_scale_loop(plan.source)),
         stream_(stream) {}
 
@@ -40,8 +42,8 @@ class RowWorker {
       if (measures_rows(plan_)) measure_row(row);
       for (int64_t col = tile.col; col < tile.col + tile.cols; col += kMaxRun) {
         const int64_t count = std::min(kMaxRun, tile.col + tile.cols - col);
-        plan_.scheme.scale == ScaleKind::kGiven ? quantize_under_given_scales({row, col}, count)
-                                                : quantize_run({row, col}, count);
+        measures_rows(plan_) ? quantize_run({row, col}, count)
+                             : quantize_under_given_scales({row, col}, count);
       }
     }
   }
@@ -49,9 +51,7 @@ class RowWorker {
   void finish() {}
 
  private:
-  static bool measures_rows(const Plan& plan) {
-    return plan.scheme.scale == ScaleKind::kFloat && plan.scheme.block == kWholeRow;
-  }
+  static bool measures_rows(const Plan& plan) { return plan.scheme.scale != ScaleKind::kGiven; }
 
   // A row or more further down, unless that is too far ahead to stay in L2.
   Position later_than(Position now) const {
@@ -77,39 +77,35 @@ class RowWorker {
     uint32_t amax = 0;
     for (int64_t col = 0; col < plan_.cols; col += kMaxRun) {
       const int64_t count = std::min(kMaxRun, plan_.cols - col);
-      uint32_t run_amax = 0;
-      kernels_.measure_blocks(dtype_, values({row, col}, count, false), count, kMaxRun, &run_amax);
-      amax = std::max(amax, run_amax);
+      amax = std::max(amax, kernels_.measure_all(values({row, col}, count, false), false, {}));
     }
-    std::ranges::fill(row_scale_, reinterpret_cast<float*>(plan_.row.scales)[row] =
-                                      float_scale(plan_.scheme.element, amax));
+    scale_ = reinterpret_cast<float*>(plan_.row.scales)[row] =
+        scalar::float_scale(grid_, false, bit_cast<float>(amax));
+    factor_ = 1 / divisor(scale_);
   }
 
   void quantize_run(Position first, int64_t count) {
-    const uint8_t* run = values(first, count, keeps_rows_);
-    float* scales = row_scale_;
-    if (!measures_rows(plan_)) {
-      uint32_t amax[kMaxRun / kFloatBlock];
-      kernels_.measure_blocks(dtype_, run, count, kFloatBlock, amax);
-      scales = reinterpret_cast<float*>(plan_.row.scales) + first.row * plan_.row.scales_per_row +
-               first.col / kFloatBlock;
-      for (int64_t i = 0; i * kFloatBlock < count; ++i)
-        scales[i] = float_scale(plan_.scheme.element, amax[i]);
-    }
-    encode_({run, count, scales, source_.deferred(later_than(first), count),
-             plan_.row.data.line(first.row) + first.col, stream_});
+    FloatJob job{};
+    job.values = values(first, count, keeps_rows_);
+    job.scales = {&scale_, &factor_};
+    job.block_shift = plan_.row.block_shift;
+    job.careful = !has_safe_reciprocal(divisor(scale_));
+    job.out = {plan_.row.data.line(first.row) + first.col, 0};
+    job.prefetch = source_.deferred(later_than(first), count);
+    job.stream = stream_;
+    encode_(plan_.scheme, job);
   }
 
   // A run's values, then zeros to a whole step. A plain matrix is read where it lies.
-  const uint8_t* values(Position first, int64_t count, bool already_kept) const {
+  Values values(Position first, int64_t count, bool already_kept) const {
     const Source& source = plan_.source;
     const int64_t size = byte_size(dtype_);
     const bool in_place = source.kind == SourceKind::kMatrix && count % kStepValues == 0;
     const uint8_t* input =
         in_place ? source.gate.line(first.row) + first.col * byte_size(source.dtype) : scratch_.run;
-    if (in_place && source.col_factors == nullptr) return input;
+    if (in_place && source.col_factors == nullptr) return {dtype_, {input, 0}, 1, count};
     uint8_t* kept = scratch_.kept + (keeps_rows_ ? first.col * size : 0);
-    if (already_kept) return kept;
+    if (already_kept) return {dtype_, {kept, 0}, 1, count};
     if (!in_place)
       source_.make(
           {first, count, {source.col_factors != nullptr ? scratch_.run : kept, nullptr}, later_than(first)});
@@ -119,7 +115,7 @@ class RowWorker {
                         std::max(count, kMinRun), reinterpret_cast<float*>(kept));
     }
     std::fill(kept + count * size, kept + pad_to(count, kStepValues) * size, 0);
-    return kept;
+    return {dtype_, {kept, 0}, 1, count};
   }
 
   const Kernels& kernels_;
@@ -127,12 +123,14 @@ class RowWorker {
   Scratch& scratch_;
   SourceRows source_;
   Dtype dtype_;  // of the values, after the column factors
-  ScaledLoop encode_;
+  FloatLoop encode_;
   GivenScaleLoop under_given_scales_;
   bool stream_;
   bool keeps_rows_ = measures_rows(plan_) && plan_.cols <= kMaxKeptValues;
   int64_t rows_ahead_ = ceil_div(kLookahead, std::max<int64_t>(plan_.cols, 1));
-  float row_scale_[kMaxRun / kFloatBlock];  // once for each block of a run
+  Grid grid_ = grid_for(plan_.scheme.element);
+  float scale_ = 0;  // of the row
+  float factor_ = 0;
 };
 
 }  // namespace gatequant::cpu

@@ -7,15 +7,18 @@
 
 namespace gatequant::cpu {
 
+template <class QuantizerScratch>
+struct StripScratch {
+  SourceRows::Scratch source;
+  QuantizerScratch left;
+  QuantizerScratch right;  // see left_cols()
+  alignas(kCacheLine) float weight_sums[kTileRows][kSumLanes];
+};
+
 template <class Quantizer>
 class StripWorker {
  public:
-  struct Scratch {
-    SourceRows::Scratch source;
-    typename Quantizer::Scratch left;
-    typename Quantizer::Scratch right;  // see left_cols()
-    alignas(kCacheLine) float weight_sums[kTileRows][kSumLanes];
-  };
+  using Scratch = StripScratch<typename Quantizer::Scratch>;
 
   static Tiling tiling(const Plan& plan, const Workers& workers) {
     // A row weight's gradient is summed in a fixed order, so one worker takes all of a row.
@@ -23,7 +26,7 @@ class StripWorker {
     const bool joins_groups =
         plan.col.wanted && plan.col.column_major && plan.groups.count > 1;  // see ColumnWriter
     return {tile_height(plan, plan.col, workers), left_cols(plan),
-            left_cols(plan) < plan.cols ? kMaxRun / 2 : kMaxRun,
+            std::min(Quantizer::widest_tile(plan), left_cols(plan) < plan.cols ? kMaxRun / 2 : kMaxRun),
             sums_rows      ? Walk::kWholeRows
             : joins_groups ? Walk::kDown
                            : Walk::kAcross};
@@ -32,7 +35,7 @@ class StripWorker {
   StripWorker(const Kernels& kernels, const Plan& plan, bool stream, Scratch& scratch)
       : plan_(plan),
         scratch_(scratch),
-        source_(kernels, plan, true, scratch.source),
+        source_(kernels, plan, Quantizer::kTakesKeys, scratch.source),
         left_(kernels, plan, stream, scratch.left),
         right_(kernels, plan, stream, scratch.right) {}
 
@@ -69,7 +72,7 @@ class StripWorker {
   void run_strip(const Tile& tile, int64_t right_cols, Strip strip, Position later) {
     left_.open(strip, source_.deferred(later, tile.cols));
     if (right_cols > 0) right_.open(strip, {});
-    for (int64_t row = strip.row; row < strip.row + strip.rows; ++row) {
+    for (int64_t row = strip.row; !left_.reads_in_place() && row < strip.row + strip.rows; ++row) {
       source_.make({.first = {tile.row + row, tile.col},
                     .count = tile.cols,
                     .to = left_.buffer(strip, row),

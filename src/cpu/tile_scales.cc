@@ -72,30 +72,55 @@ void move_col_scales(const Geometry& g, const Side& side, const Tile& tile, Line
       move_zipped<2>(dense.line(band), dense.pitch, place(band, 0), tile.cols);
   } else {
     std::array<uint8_t, size_t{kSwizzleLines} * kSwizzleBlocks> zipped;
-    for (int64_t col = 0; col < tile.cols; col += kSwizzleLines) {
-      if constexpr (std::is_const_v<Dense>) {
-        move_zipped<kSwizzleBlocks>(dense.data + col, dense.pitch, zipped.data(), kSwizzleLines);
-        move_swizzled(InLines{zipped.data(), kSwizzleBlocks}, place(0, col));
-      } else {
-        move_swizzled(OutLines{zipped.data(), kSwizzleBlocks}, place(0, col));
-        move_zipped<kSwizzleBlocks>(dense.data + col, dense.pitch, std::as_const(zipped).data(),
-                                    kSwizzleLines);
+    for (int64_t band = 0; band < bands; band += kSwizzleBlocks) {
+      for (int64_t col = 0; col < tile.cols; col += kSwizzleLines) {
+        if constexpr (std::is_const_v<Dense>) {
+          move_zipped<kSwizzleBlocks>(dense.line(band) + col, dense.pitch, zipped.data(), kSwizzleLines);
+          move_swizzled(InLines{zipped.data(), kSwizzleBlocks}, place(band, col));
+        } else {
+          move_swizzled(OutLines{zipped.data(), kSwizzleBlocks}, place(band, col));
+          move_zipped<kSwizzleBlocks>(dense.line(band) + col, dense.pitch, std::as_const(zipped).data(),
+                                      kSwizzleLines);
+        }
       }
     }
   }
 }
 
+// A tile is no taller than a band of these.
+template <class Dense, class Placed>
+void move_float_scales(const Side& side, const Tile& tile, Lines<Dense> dense, Placed* scales) {
+  constexpr int64_t kSize = sizeof(float);
+  const int64_t rows = has_scale_row_per_band(side) ? 1 : tile.rows;
+  const int64_t cols =
+      side.axis == Axis::kCol && !side.one_per_square ? tile.cols : ceil_div(tile.cols, kFloatBlock);
+  Placed* first = scales + float_scale_offset(side, *tile.span, tile.row, tile.col) * kSize;
+  if (!side.transposed_scales) {
+    for (int64_t row = 0; row < rows; ++row)
+      move(dense.line(row), first + row * side.scale_cols * kSize, cols * kSize);
+    return;
+  }
+  for (int64_t col = 0, pitch = side.scale_rows * kSize; col < cols; ++col) {
+    for (int64_t row = 0; row < rows; ++row)
+      move(dense.line(row) + col * kSize, first + col * pitch + row * kSize, kSize);
+  }
+}
+
+template <class Dense, class Placed>
+void move_scales(const Geometry& g, const Side& side, const Tile& tile, Lines<Dense> dense, Placed* scales) {
+  if (g.scheme.scale == ScaleKind::kFloat) return move_float_scales(side, tile, dense, scales);
+  side.axis == Axis::kRow ? move_row_scales(g, side, tile, dense, scales)
+                          : move_col_scales(g, side, tile, dense, scales);
+}
+
 }  // namespace
 
 void write_scales(const Geometry& g, const Side& side, const Tile& tile, InLines dense) {
-  side.axis == Axis::kRow ? move_row_scales(g, side, tile, dense, side.scales)
-                          : move_col_scales(g, side, tile, dense, side.scales);
+  move_scales(g, side, tile, dense, side.scales);
 }
 
 void read_scales(const Geometry& g, const Side& side, const Tile& tile, OutLines dense) {
-  const uint8_t* scales = side.scales;
-  side.axis == Axis::kRow ? move_row_scales(g, side, tile, dense, scales)
-                          : move_col_scales(g, side, tile, dense, scales);
+  move_scales(g, side, tile, dense, static_cast<const uint8_t*>(side.scales));
 }
 
 }  // namespace gatequant::cpu

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/workers.h"
+#include "plan/gaps.h"
 
 namespace gatequant::cpu {
 
@@ -43,11 +44,12 @@ struct Tiling {
 
 // Workers slow each other down when they write the same rows, so few rows are cut as fine as blocks allow.
 inline int64_t tile_height(const Geometry& g, const Side& side, const Workers& workers) {
+  const int64_t least = (side.wanted && side.axis == Axis::kCol) || g.scheme.square
+                            ? greater(g.scheme.block, kMxBlock)
+                            : kMxBlock;
   int64_t height = kTileRows;
   if (side.scale_order == ScaleOrder::kSwizzled || workers.count() == 1) return height;
-  while (height > greater(g.scheme.block, kMxBlock) &&
-         g.rows < height * workers.count() * (height == kTileRows ? 4 : 1))
-    height /= 2;
+  while (height > least && g.rows < height * workers.count() * (height == kTileRows ? 4 : 1)) height /= 2;
   return height;
 }
 

@@ -79,10 +79,17 @@ class Workers {
 
   int32_t count() const { return count_; }
 
-  // Calls work(scratch, queue) on each worker. Throws before any if memory is short.
+  // Takes the memory that run() needs, or throws.
+  template <class Scratch>
+  void prepare() {
+    if (thread_scratch<Scratch>() == nullptr) throw std::bad_alloc();
+    if (count_ > 1 && many_shares_.empty()) many_shares_ = std::vector<Share>(static_cast<size_t>(count_));
+  }
+
+  // Calls work(scratch, queue) on each worker.
   template <class Scratch, class Work>
   void run(int64_t units, const Work& work) {
-    if (thread_scratch<Scratch>() == nullptr) throw std::bad_alloc();
+    prepare<Scratch>();
     deal(units);
     std::atomic<bool> done = false;
     auto task = [&](int32_t worker) {
@@ -120,7 +127,6 @@ class Workers {
 
   void deal(int64_t units) {
     const int64_t count = std::min<int64_t>(count_, units);
-    if (count > 1) many_shares_ = std::vector<Share>(static_cast<size_t>(count));
     shares_ = {count > 1 ? many_shares_.data() : &only_share_, static_cast<size_t>(count)};
     int64_t first = 0;
     for (int64_t i = 0; i < count; ++i) {

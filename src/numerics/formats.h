@@ -45,6 +45,14 @@ GQ_HD constexpr FormatTraits traits(Dtype dtype) {
   __builtin_unreachable();
 }
 
+// Codes are packed with no gaps, the first in the lowest bits. `count` must fill whole bytes.
+GQ_HD constexpr int64_t packed_bytes(Element element, int64_t count) {
+  return count * traits(element).bits >> 3;
+}
+// The fewest codes that do.
+GQ_HD constexpr int codes_per_pack(Element element) {
+  return 8 / lesser(traits(element).bits & -traits(element).bits, 8);
+}
 GQ_HD constexpr int values_per_byte(Element element) { return 8 / traits(element).bits; }
 GQ_HD constexpr int byte_size(Dtype dtype) { return traits(dtype).bits / 8; }
 GQ_HD uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & ~kSignBit; }
@@ -64,6 +72,7 @@ GQ_HD constexpr uint32_t round_magnitude(FormatTraits format, Rounding rounding,
   const uint32_t step = 1U << dropped;
   uint32_t carry = 0;
   switch (rounding) {
+    case Rounding::kStochastic:  // snap() has done it
     case Rounding::kRint: carry = step / 2 - 1 + (significand >> dropped & 1); break;
     case Rounding::kFloor: carry = (bits & kSignBit) != 0 ? step - 1 : 0; break;
     case Rounding::kAway: carry = step / 2; break;
@@ -109,6 +118,19 @@ GQ_HD constexpr uint32_t decode_bits(FormatTraits format, uint32_t code) {
 GQ_HD float decode(FormatTraits format, uint32_t code) { return bit_cast<float>(decode_bits(format, code)); }
 
 GQ_HD float largest(FormatTraits format) { return decode(format, format.largest_code); }
+
+// A format's values, for rounding in float32.
+struct Grid {
+  float smallest_normal;
+  float step;  // between the values in [1, 2)
+  float largest;
+};
+
+GQ_HD Grid grid_for(Element element) {
+  const FormatTraits t = traits(element);
+  return {bit_cast<float>((127 + t.min_exponent) << 23), bit_cast<float>((127 - t.mantissa_bits) << 23),
+          largest(t)};
+}
 
 GQ_HD float round_to(Dtype dtype, float value) {
   return dtype == Dtype::kFloat32 ? value : decode(traits(dtype), narrow(dtype, value));

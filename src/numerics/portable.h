@@ -9,8 +9,10 @@
 #define GQ_HD __host__ __device__ __forceinline__
 // Before a template that may be given a host-only or a device-only function.
 #define GQ_EITHER_SIDE _Pragma("nv_exec_check_disable")
+#define GQ_UNROLL _Pragma("unroll")
 #else
 #define GQ_HD inline
+#define GQ_UNROLL _Pragma("GCC unroll 16")
 #define GQ_EITHER_SIDE
 #endif
 

@@ -35,13 +35,24 @@ Call::Call(const Request& request, bool writes_x) : names_(*request.names) {
   plan_.rows = x.shape[0];
   plan_.cols = result_cols(request, x.shape[1]);
   take_source(request, x);
-  require(plan_.cols % values_per_byte(plan_.scheme.element) == 0, names_.x, " gives ", plan_.cols,
-          " columns to quantize, but ", word_for(plan_.scheme.element),
-          " packs two to a byte and needs an even number");
+  const int pack = request.as_values ? 1 : codes_per_pack(plan_.scheme.element);
+  require((plan_.cols & (pack - 1)) == 0, names_.x, " gives ", plan_.cols, " columns to quantize, but ",
+          word_for(plan_.scheme.element),
+          pack == 2 ? " packs two to a byte and needs an even number"
+                    : " packs four to three bytes and needs a multiple of 4");
   take_groups(request);
-
   const auto groups = request.group_ends != nullptr ? std::optional(plan_.groups.count) : std::nullopt;
-  shapes_ = output_shapes(request, plan_.rows, x.shape[1], groups);
+  InputSizes<int64_t> sizes{x.dtype, plan_.rows, x.shape[1], groups, std::nullopt};
+  plan_.amax_scope = request.amax_scope;
+  plan_.amax_count = amax_count(request.amax_scope, sizes);
+  if (request.amax != nullptr) {
+    plan_.given_amax = take_amaxes("amax", request.amax);
+    sizes.given_amaxes = plan_.amax_count;
+  }
+  plan_.random = request.random;
+  if (request.seed != nullptr) take_seed(*request.seed);
+
+  shapes_ = output_shapes(request, sizes);
   if (shapes_[Role::kPaddedEnds].rank > 0) {
     const int64_t padded_rows = units_for_any_split(plan_.rows, groups, plan_.groups.padding.col_data) *
                                 plan_.groups.padding.col_data;
@@ -52,6 +63,13 @@ Call::Call(const Request& request, bool writes_x) : names_(*request.names) {
     Side& side = axis == Axis::kRow ? plan_.row : plan_.col;
     static_cast<SideLayout&>(side) = side_layout(request, axis);
     side.wanted = wants(request.axes, axis);
+    side.hadamard = request.hadamard && axis == Axis::kCol;
+    side.as_values = request.as_values;
+    if (side.wanted && plan_.scheme.scale == ScaleKind::kFloat) {
+      const auto [down, across] = float_scale_counts(plan_.scheme, side, plan_.rows, plan_.cols, groups);
+      side.scale_rows = down;
+      side.scale_cols = across;
+    }
   }
 }
 
@@ -84,6 +102,29 @@ const float* Call::take_factors(const char* name, const gq_tensor* factors, int6
   if (factors == nullptr) return nullptr;
   return static_cast<const float*>(
       arguments_.add(name, factors, {GQ_FLOAT32, 1, {length}}, Pitch::kDense, false).data);
+}
+
+// Unless they are by row, their number says whether there is one for the matrix or one for each group.
+const float* Call::take_amaxes(const char* name, const gq_tensor* amaxes) {
+  if (plan_.amax_scope != AmaxScope::kRow) {
+    const bool one = amaxes->rank == 1 && amaxes->shape[0] == 1;
+    plan_.amax_scope = one ? AmaxScope::kTensor : AmaxScope::kGroup;
+    plan_.amax_count = one ? 1 : plan_.groups.count;
+  }
+  return take_factors(name, amaxes, plan_.amax_count);
+}
+
+void Call::take_seed(const gq_tensor& seed) {
+  const Shape shape{GQ_INT64, 1, {1}};
+  const bool on_cpu = seed.device.type == GQ_CPU;
+  if (on_cpu && device().type != GQ_CPU) {
+    Arguments alone;
+    alone.add("seed", &seed, shape, Pitch::kDense, false);
+    require(seed.data != nullptr, "seed", " has shape [1], but its data is null");
+  } else {
+    arguments_.add("seed", &seed, shape, Pitch::kDense, false);
+  }
+  (on_cpu ? seed_on_cpu_ : plan_.random.seed_on_device) = static_cast<const int64_t*>(seed.data);
 }
 
 void Call::take_groups(const Request& request) {
@@ -129,10 +170,11 @@ void Call::place(Side& side, const gq_tensor* data, const gq_tensor* scales) con
   const Scheme& scheme = plan_.scheme;
   side.data = lines_of<uint8_t>(*data, side.column_major);
   side.lines = data->shape[side.column_major ? 1 : 0];
-  side.line_bytes = data->shape[side.column_major ? 0 : 1];
-  if (scale_dtype(scheme.scale) == 0) return;
-  side.scales = static_cast<uint8_t*>(scales->data);
-  side.scale_bytes = extent_bytes(*scales);
+  side.line_bytes = data->shape[side.column_major ? 0 : 1] * element_bytes(data->dtype);
+  if (shapes_[roles_of(side.axis).scales].rank > 0) {
+    side.scales = static_cast<uint8_t*>(scales->data);
+    side.scale_bytes = extent_bytes(*scales);
+  }
   const bool whole = scheme.block == kWholeRow;
   side.block_shift = whole ? 62 : std::countr_zero(static_cast<unsigned>(scheme.block));
   side.scales_per_row =
@@ -143,9 +185,14 @@ const Plan& Call::plan(const ByRole<const gq_tensor*>& outputs) {
   using enum Role;
   check_outputs(outputs);
   check_group_ends();
-  place(plan_.row, outputs[kRowData], outputs[kRowScales]);
-  place(plan_.col, outputs[kColData], outputs[kColScales]);
   const auto memory = [&](Role role) { return shapes_[role].rank > 0 ? outputs[role]->data : nullptr; };
+  for (Side* side : {&plan_.row, &plan_.col}) {
+    const SideRoles roles = roles_of(side->axis);
+    place(*side, outputs[roles.data], outputs[roles.scales]);
+    side->amax = static_cast<float*>(memory(roles.amax));
+    side->global_scale = static_cast<float*>(memory(roles.global_scale));
+  }
+  if (seed_on_cpu_ != nullptr) memcpy(&plan_.random.seed, seed_on_cpu_, sizeof plan_.random.seed);
   plan_.padded_ends = static_cast<int32_t*>(memory(kPaddedEnds));
   plan_.row_weight_grad = static_cast<float*>(memory(kRowWeightGrad));
   return plan_;
@@ -153,14 +200,13 @@ const Plan& Call::plan(const ByRole<const gq_tensor*>& outputs) {
 
 DequantizePlan Call::plan_dequantize(const Request& request, const gq_tensor* data, const gq_tensor* scales) {
   Call call(request, true);
-  const bool by_row = call.plan_.row.wanted;
-  call.arguments_.add("data", data, call.shapes_[by_row ? Role::kRowData : Role::kColData], Pitch::kFree,
-                      false);
-  call.arguments_.add("scales", scales, call.shapes_[by_row ? Role::kRowScales : Role::kColScales],
-                      Pitch::kDense, false);
+  Side& side = call.plan_.row.wanted ? call.plan_.row : call.plan_.col;
+  call.arguments_.add("data", data, call.shapes_[roles_of(side.axis).data], Pitch::kFree, false);
+  call.arguments_.add("scales", scales, call.shapes_[roles_of(side.axis).scales], Pitch::kDense, false);
+  if (request.global_scale != nullptr)
+    side.global_scale = const_cast<float*>(call.take_amaxes("global_scale", request.global_scale));
   call.arguments_.check_memory();
   call.check_group_ends();
-  Side& side = by_row ? call.plan_.row : call.plan_.col;
   call.place(side, data, scales);
   return {call.plan_, side, call.plan_.source.dtype, lines_of<uint8_t>(*request.x)};
 }

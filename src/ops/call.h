@@ -28,12 +28,15 @@ class Call {
   void take_source(const Request& request, const gq_tensor& x);
   void take_groups(const Request& request);
   const float* take_factors(const char* name, const gq_tensor* factors, int64_t length);
+  const float* take_amaxes(const char* name, const gq_tensor* amaxes);
+  void take_seed(const gq_tensor& seed);
   void place(Side& side, const gq_tensor* data, const gq_tensor* scales) const;
   void check_group_ends() const;
 
   const Names& names_;
   Arguments arguments_;
   Plan plan_{};
+  const int64_t* seed_on_cpu_ = nullptr;
   ByRole<Shape> shapes_;
 };
 

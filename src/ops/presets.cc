@@ -18,6 +18,7 @@ constexpr Names kDualAxisNames{.x = "x",
                                .group_ends = "group_index",
                                .unused_rows_hint = "",
                                .outputs = {{"y1", "mx_scale1", "y2", "mx_scale2"}}};
+constexpr Names kFakeQuantNames{.x = "v", .outputs = {{"out", nullptr, "out"}}};
 constexpr Names kDequantizeNames{.x = "out", .outputs = {{"data", "scales", "data", "scales"}}};
 
 // The caller's fields, and the defaults of those that were added after its program was compiled.
@@ -39,8 +40,9 @@ Enum choose(const char* name, int64_t number) {
   if (const Choice<Enum>* choice = find_choice<Enum>(number)) return choice->value;
   fail(GQ_BAD_VALUE, name, " is ", number, ", but must be ",
        one_of(kChoices<Enum>, [](const Choice<Enum>& choice) {
-         return std::is_same_v<Enum, Format> ? text_of(static_cast<int>(choice.value), " (", choice.word, ')')
-                                             : choice.c_name;
+         return std::is_same_v<Enum, Format> || std::is_same_v<Enum, DstType>
+                    ? text_of(static_cast<int>(choice.value), " (", choice.word, ')')
+                    : choice.c_name;
        }));
 }
 
@@ -65,25 +67,84 @@ void set_glu(Request& request, SourceKind kind, const gq_glu_options* given) {
   request.up = glu.up;
 }
 
-Scheme check_scheme(const char* format_name, int64_t format, const char* rounding_name, int32_t rounding) {
-  Scheme scheme = scheme_of(choose<Format>(format_name, format));
+Scheme check_scheme(Format format, const char* rounding_name, int32_t rounding, const char* also) {
+  Scheme scheme = scheme_of(format);
   scheme.rounding = choose<Rounding>(rounding_name, rounding);
-  require(scheme.rounding == Rounding::kRint || traits(scheme.element).bits == 4, rounding_name, " is ",
-          word_for(scheme.rounding), ", but ", word_for(scheme.element), " takes only rint");
+  require(scheme.rounding == Rounding::kRint || scheme.rounding == Rounding::kStochastic ||
+              traits(scheme.element).bits == 4,
+          rounding_name, " is ", word_for(scheme.rounding), ", but ", word_for(format), " takes only rint",
+          also);
   return scheme;
+}
+
+void set_scale_rule(Scheme& scheme, Format format, int32_t number) {
+  if (number == GQ_LEFT_OUT) return;
+  scheme.rule = choose<ScaleRule>("scale_rule", number);
+  scheme.rounds_scale_up = scheme.scale == ScaleKind::kFloat;
+  const ScaleRule only = scheme.rounds_scale_up ? ScaleRule::kRceil : ScaleRule::kSearch;
+  require(scheme.scale == ScaleKind::kPowerOfTwo || scheme.rule == only, "scale_rule", " is ",
+          word_for(scheme.rule), ", but ", word_for(format), " takes only ", word_for(only), ", or none");
+  require(scheme.rule != ScaleRule::kSearch || scheme.rounding != Rounding::kStochastic, "scale_rule",
+          " is search, but the error of stochastic rounding is not known beforehand");
+}
+
+// The options that decide how a result is stored, which dequantizing needs too.
+Request stored_as(const Names& names, const gq_tensor* x, const gq_mx_options& mx) {
+  const auto format = choose<Format>("fmt", mx.fmt);
+  Request request{.names = &names,
+                  .scheme = check_scheme(format, "rounding", mx.rounding, " or stochastic"),
+                  .axes = choose<Axes>("axes", mx.axes),
+                  .layout = choose<Layout>("layout", mx.layout),
+                  .allow_unused_rows = mx.allow_unused_rows,
+                  .hadamard = mx.hadamard,
+                  .amax_scope = choose<AmaxScope>("amax_scope", mx.amax_scope),
+                  .x = x,
+                  .group_ends = mx.group_ends};
+  Scheme& scheme = request.scheme;
+  set_scale_rule(scheme, format, mx.scale_rule);
+  scheme.square = mx.square;
+  require(request.layout == Layout::kPlain || codes_per_pack(scheme.element) <= 2, "layout", " is ",
+          word_for(request.layout), ", but ", word_for(format), " takes only plain");
+  require(request.layout != Layout::kPaired || scheme.scale == ScaleKind::kPowerOfTwo, "layout",
+          " is paired, but ", word_for(format), " takes only plain and gemm");
+  require(!mx.hadamard || request.layout == Layout::kGemm, "hadamard",
+          " is set, but needs the gemm layout, whose groups are padded");
+  require(!mx.hadamard || !mx.square, "hadamard",
+          " is set, but a square block cannot hold two sides that differ");
+  require(scheme.scale == ScaleKind::kTwoLevel ||
+              (mx.amax == nullptr && request.amax_scope == AmaxScope::kTensor),
+          "amax", " is given, but ", word_for(format), " has no global scale: only nvfp4 takes it");
+  require(request.amax_scope != AmaxScope::kRow || (request.axes == Axes::kRow && !mx.square), "amax",
+          " is by row, but that needs blocks that lie in one row: the row axis alone, and not square");
+  return request;
 }
 
 Request mx_request(const Names& names, const gq_tensor* x, const gq_mx_options* given) {
   const gq_mx_options mx = read_options("mx", given, gq_mx_defaults());
-  Request request{.names = &names,
-                  .scheme = check_scheme("fmt", mx.fmt, "rounding", mx.rounding),
-                  .axes = choose<Axes>("axes", mx.axes),
-                  .layout = choose<Layout>("layout", mx.layout),
-                  .allow_unused_rows = mx.allow_unused_rows,
-                  .x = x,
-                  .group_ends = mx.group_ends};
-  request.scheme.rule = choose<ScaleRule>("scale_rule", mx.scale_rule);
+  Request request = stored_as(names, x, mx);
+  require(!mx.hadamard || request.axes != Axes::kRow, "hadamard",
+          " is set, but transforms the column side, and axes is row");
+  require(!mx.hadamard || mx.amax == nullptr, "hadamard",
+          " is set, but a given amax is not that of the transformed values");
+  require(mx.global_scale == nullptr, "global_scale", " is given, but only dequantizing takes it: give amax");
+  const bool stochastic = request.scheme.rounding == Rounding::kStochastic;
+  require(!stochastic || mx.seed != nullptr, "seed", " is missing, but stochastic rounding needs one");
+  require(stochastic || mx.seed == nullptr, "seed", " is given, but rounding is ",
+          word_for(request.scheme.rounding), ", not stochastic");
+  constexpr int64_t kFarthest = int64_t{1} << 60;
+  require(mx.first_row >= 0 && mx.first_row <= kFarthest, "first_row", " is ", mx.first_row,
+          ", but must be from 0 to 2^60");
+  require(mx.first_col >= 0 && mx.first_col <= kFarthest, "first_col", " is ", mx.first_col,
+          ", but must be from 0 to 2^60");
+  request.random = {nullptr, 0, mx.first_row, mx.first_col};
+  request.amax = mx.amax;
+  request.seed = mx.seed;
   return request;
+}
+
+void require_one_side(const Request& request) {
+  require(request.axes != Axes::kBoth, "axes", " is ", +GQ_AXES_BOTH,
+          ", but must name one side: GQ_AXES_ROW or GQ_AXES_COL");
 }
 
 Request row_request(const Names& names, const gq_tensor* x, const gq_glu_quant_options* given) {
@@ -101,7 +162,15 @@ Request row_request(const Names& names, const gq_tensor* x, const gq_glu_quant_o
 
 }  // namespace
 
-Scheme scheme_of(Format format) { return {static_cast<Element>(format), ScaleKind::kPowerOfTwo, kMxBlock}; }
+Scheme scheme_of(Format format) {
+#define GQ_CASE_LABEL(c_name, number, cpp_name, word) case Format::cpp_name:
+  switch (format) {
+    GQ_MX_ELEMENTS(GQ_CASE_LABEL) return {static_cast<Element>(format), ScaleKind::kPowerOfTwo, kMxBlock};
+    case Format::kNvfp4: return {Element::kE2M1, ScaleKind::kTwoLevel, kTwoLevelBlock};
+    case Format::kFp8Block: return {Element::kE4M3, ScaleKind::kFloat, kFloatBlock};
+  }
+  __builtin_unreachable();
+}
 
 Request presets::gate_gelu_quant(const gq_tensor* x, const gq_tensor* scale,
                                  const gq_gate_gelu_options* options) {
@@ -129,12 +198,15 @@ Request presets::swiglu_mx_quant_with_dual_axis(const gq_tensor* x, const gq_ten
                                                 const gq_dual_axis_options* options) {
   const gq_dual_axis_options o = read_options("options", options, gq_dual_axis_defaults());
   Request request{.names = &kDualAxisNames,
-                  .scheme = check_scheme("dst_type", o.dst_type, "round_mode", o.round_mode),
+                  .scheme = check_scheme(static_cast<Format>(choose<DstType>("dst_type", o.dst_type)),
+                                         "round_mode", o.round_mode, ""),
                   .axes = Axes::kBoth,
                   .layout = Layout::kPaired,
                   .takes_float32 = false,
                   .x = x,
                   .group_ends = group_index};
+  require(request.scheme.rounding != Rounding::kStochastic, "round_mode",
+          " is stochastic, but must be rint, floor or round");
   require(o.scale_alg == 0 || o.scale_alg == 1, "scale_alg", " is ", o.scale_alg, ", but must be 0 or 1");
   require(o.scale_alg == 0 || traits(request.scheme.element).bits == 8, "scale_alg", " is 1, but ",
           word_for(request.scheme.element), " takes only 0");
@@ -179,10 +251,25 @@ Request presets::quant(const gq_tensor* v, const gq_glu_quant_options* options) 
   return row_request(kQuantNames, v, options);
 }
 
-Request presets::mx_dequantize(const gq_tensor* out, const gq_mx_options* mx) {
-  const Request request = mx_request(kDequantizeNames, out, mx);
-  require(request.axes != Axes::kBoth, "axes", " is ", +GQ_AXES_BOTH,
-          ", but must name one side: GQ_AXES_ROW or GQ_AXES_COL");
+Request presets::fake_quant(const gq_tensor* v, const gq_mx_options* mx) {
+  require(!read_options("mx", mx, gq_mx_defaults()).hadamard, "hadamard",
+          " is set, but fake_quant does not take it");
+  Request request = mx_request(kFakeQuantNames, v, mx);
+  require_one_side(request);
+  require(request.layout == Layout::kPlain, "layout", " is ", word_for(request.layout),
+          ", but fake_quant stores no blocks");
+  request.as_values = true;
+  return request;
+}
+
+Request presets::mx_dequantize(const gq_tensor* out, const gq_mx_options* given) {
+  const gq_mx_options mx = read_options("mx", given, gq_mx_defaults());
+  Request request = stored_as(kDequantizeNames, out, mx);
+  require_one_side(request);
+  const bool two_level = request.scheme.scale == ScaleKind::kTwoLevel;
+  require(!two_level || mx.global_scale != nullptr, "global_scale", " is missing, but nvfp4 needs it");
+  require(two_level || mx.global_scale == nullptr, "global_scale", " is given, but only nvfp4 has one");
+  request.global_scale = mx.global_scale;
   return request;
 }
 

@@ -8,14 +8,28 @@
 namespace gatequant {
 
 // What an output is for, in the order of gq_mx_outputs. Calls with one side use the row side's.
-#define GQ_ROLES(X)                             \
-  X(row_data, 0, kRowData, "row_data")          \
-  X(row_scales, 1, kRowScales, "row_scales")    \
-  X(col_data, 2, kColData, "col_data")          \
-  X(col_scales, 3, kColScales, "col_scales")    \
-  X(padded_ends, 4, kPaddedEnds, "padded_ends") \
-  X(row_weight_grad, 5, kRowWeightGrad, "row_weight_grad")
+#define GQ_ROLES(X)                                           \
+  X(row_data, 0, kRowData, "row_data")                        \
+  X(row_scales, 1, kRowScales, "row_scales")                  \
+  X(col_data, 2, kColData, "col_data")                        \
+  X(col_scales, 3, kColScales, "col_scales")                  \
+  X(padded_ends, 4, kPaddedEnds, "padded_ends")               \
+  X(row_weight_grad, 5, kRowWeightGrad, "row_weight_grad")    \
+  X(row_amax, 6, kRowAmax, "row_amax")                        \
+  X(row_global_scale, 7, kRowGlobalScale, "row_global_scale") \
+  X(col_amax, 8, kColAmax, "col_amax")                        \
+  X(col_global_scale, 9, kColGlobalScale, "col_global_scale")
 GQ_DEFINE_CHOICES(Role, GQ_ROLES)
+
+struct SideRoles {
+  Role data, scales, amax, global_scale;
+};
+
+constexpr SideRoles roles_of(Axis axis) {
+  using enum Role;
+  return axis == Axis::kRow ? SideRoles{kRowData, kRowScales, kRowAmax, kRowGlobalScale}
+                            : SideRoles{kColData, kColScales, kColAmax, kColGlobalScale};
+}
 
 template <class T>
 struct ByRole {
@@ -45,6 +59,10 @@ struct Request {
   Layout layout = Layout::kPlain;
   bool takes_float32 = true;
   bool allow_unused_rows = false;
+  bool hadamard = false;
+  bool as_values = false;
+  AmaxScope amax_scope = AmaxScope::kTensor;
+  RandomBits random{};
   // All but x may be null.
   const gq_tensor* x = nullptr;
   const gq_tensor* up = nullptr;
@@ -52,6 +70,9 @@ struct Request {
   const gq_tensor* row_weight = nullptr;
   const gq_tensor* col_factors = nullptr;
   const gq_tensor* group_ends = nullptr;
+  const gq_tensor* amax = nullptr;
+  const gq_tensor* global_scale = nullptr;
+  const gq_tensor* seed = nullptr;
 };
 
 // The elements that glu_quant and quant take.
@@ -70,6 +91,7 @@ Request glu_backward_mx_quant(const gq_tensor* grad, const gq_tensor* x, const g
                               const gq_mx_options* mx);
 Request glu_quant(const gq_tensor* x, const gq_glu_options* glu, const gq_glu_quant_options* options);
 Request quant(const gq_tensor* v, const gq_glu_quant_options* options);
+Request fake_quant(const gq_tensor* v, const gq_mx_options* mx);
 // The call that would have made the side from `out`.
 Request mx_dequantize(const gq_tensor* out, const gq_mx_options* mx);
 

@@ -52,7 +52,8 @@ GQ_HD GroupSpan for_each_group(const Groups& groups, Visit visit) {
   return span;
 }
 
-// Offsets count scales. `row` counts from the top of the matrix, and may run on into the group's padding.
+// These two are for scales of one byte. `row` counts from the top of the matrix, and may run on into the
+// group's padding.
 GQ_HD int64_t row_scale_offset(const Side& side, const GroupSpan& span, int64_t row, int64_t block) {
   switch (side.scale_order) {
     case ScaleOrder::kPlain:
@@ -78,11 +79,38 @@ GQ_HD int64_t col_scale_offset(const Geometry& g, const Side& side, const GroupS
   __builtin_unreachable();
 }
 
+// The first row of a group's float32 scales, where they have a row for each band.
+GQ_HD int64_t first_scale_row(const Side& side, const GroupSpan& span) {
+  return side.packs_groups ? span.before.col_data >> side.block_shift
+                           : (span.start >> side.block_shift) + span.index;
+}
+
+GQ_HD bool has_scale_row_per_band(const Side& side) { return side.axis == Axis::kCol || side.one_per_square; }
+
+GQ_HD int64_t float_scale_offset(const Side& side, const GroupSpan& span, int64_t row, int64_t col) {
+  if (has_scale_row_per_band(side))
+    row = first_scale_row(side, span) + ((row - span.start) >> side.block_shift);
+  if (side.axis == Axis::kRow || side.one_per_square) col >>= side.block_shift;
+  return side.transposed_scales ? col * side.scale_rows + row : row * side.scale_cols + col;
+}
+
+// Of the scale of the value at (row, col), counted in scales.
 GQ_HD int64_t scale_offset(const Geometry& g, const Side& side, const GroupSpan& span, int64_t row,
                            int64_t col) {
+  if (g.scheme.scale == ScaleKind::kFloat) return float_scale_offset(side, span, row, col);
   return side.axis == Axis::kRow
              ? row_scale_offset(side, span, row, col >> side.block_shift)
              : col_scale_offset(g, side, span, (row - span.start) >> side.block_shift, col);
+}
+
+// Which of a side's amaxes and global scales a row is under.
+GQ_HD int64_t amax_index(const Geometry& g, const GroupSpan& span, int64_t row) {
+  switch (g.amax_scope) {
+    case AmaxScope::kTensor: return 0;
+    case AmaxScope::kGroup: return span.index;
+    case AmaxScope::kRow: return row;
+  }
+  __builtin_unreachable();
 }
 
 // The scales that each column has in a group, padding included.
@@ -99,52 +127,6 @@ struct CodePlace {
 GQ_HD CodePlace code_place(const Side& side, const GroupSpan& span, int64_t row, int64_t col) {
   if (side.column_major) return {col, span.before.col_data + row - span.start};
   return {row, col};
-}
-
-// Output bytes that belong to no group, and must be zeroed: `lines` runs of `bytes` each.
-struct Gap {
-  OutLines start;
-  int64_t lines;
-  int64_t bytes;
-};
-
-GQ_HD Gap gap_in(OutLines whole, int64_t first_line, int64_t end_line, int64_t first_byte, int64_t end_byte) {
-  if (first_line >= end_line || first_byte >= end_byte) return {};
-  return {{whole.line(first_line) + first_byte, whole.pitch}, end_line - first_line, end_byte - first_byte};
-}
-
-// The column scales between a group's and the next group's, or the end of the tensor.
-GQ_HD Gap gap_after_group(const Plan& plan, const GroupSpan& span) {
-  const Side& side = plan.col;
-  if (!side.wanted) return {};
-  const int64_t size = scale_size(plan.scheme.scale);
-  const int64_t next = col_scale_offset(plan, side, span.next(plan.groups, span.end), 0, 0);
-  // Groups of padded data have their scales end to end.
-  const int64_t used =
-      side.column_major ? next : col_scale_offset(plan, side, span, col_scale_count(plan, side, span), 0);
-  return gap_in({side.scales, 0}, 0, 1, used * size,
-                span.index + 1 < plan.groups.count ? next * size : side.scale_bytes);
-}
-
-GQ_HD Gap data_after(const Geometry& g, const Side& side, const GroupSpan& last) {
-  if (!side.column_major) return gap_in(side.data, last.end, side.lines, 0, side.line_bytes);
-  return gap_in(side.data, 0, side.lines, last.after.col_data * traits(g.scheme.element).bits >> 3,
-                side.line_bytes);
-}
-
-// Calls visit(gap) for all else that lies past the last group.
-template <class Visit>
-GQ_HD void for_each_final_gap(const Plan& plan, const GroupSpan& last, Visit visit) {
-  if (plan.row.wanted) {
-    visit(data_after(plan, plan.row, last));
-    const int64_t used = row_scale_offset(plan.row, last.next(plan.groups, last.end), last.end, 0);
-    visit(gap_in({plan.row.scales, 0}, 0, 1, used * scale_size(plan.scheme.scale), plan.row.scale_bytes));
-  }
-  if (plan.col.wanted) visit(data_after(plan, plan.col, last));
-  if (plan.row_weight_grad != nullptr) {
-    const OutLines bytes{reinterpret_cast<uint8_t*>(plan.row_weight_grad), 0};
-    visit(gap_in(bytes, 0, 1, last.end * int64_t{sizeof(float)}, plan.rows * int64_t{sizeof(float)}));
-  }
 }
 
 }  // namespace gatequant

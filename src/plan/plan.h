@@ -77,6 +77,9 @@ struct Geometry {
   int64_t rows;
   int64_t cols;
   Groups groups;
+  // For two-level scales: what each side has an amax and a global scale for, and how many that makes.
+  AmaxScope amax_scope;
+  int64_t amax_count;
 };
 
 // The way that a side's blocks run.
@@ -94,11 +97,17 @@ struct SideLayout {
   bool column_major;  // the data, with each group padded
   ScaleOrder scale_order;
   int block_multiple;  // a line's scales are padded to a multiple of this many
+  // Only for float32 scales, whose order is kPlain but for these.
+  bool one_per_square = false;  // and not one for each of a square block's lines
+  bool transposed_scales = false;
+  bool packs_groups = false;  // a group's scale rows start where its padded data does
 };
 
 // Its pointers may be null where it is empty.
 struct Side : SideLayout {
   bool wanted;
+  bool hadamard;
+  bool as_values;   // the data is the values again, in the source's dtype, and there are no block scales
   int block_shift;  // a place along a line, shifted right by this, is its block's number
   OutLines data;
   int64_t lines;
@@ -106,14 +115,35 @@ struct Side : SideLayout {
   uint8_t* scales;
   int64_t scale_bytes;
   int64_t scales_per_row;  // of the row side, padding included
+  int64_t scale_rows;      // of float32 scales, padding included, before any transposing
+  int64_t scale_cols;
+  float* amax;  // for two-level scales, else null
+  float* global_scale;
+};
+
+// For stochastic rounding.
+struct RandomBits {
+  const int64_t* seed_on_device;  // or null
+  int64_t seed;
+  int64_t first_row;  // added to a place in the matrix
+  int64_t first_col;
+
+  GQ_HD uint64_t key() const {
+    return static_cast<uint64_t>(seed_on_device != nullptr ? *seed_on_device : seed);
+  }
 };
 
 struct Plan : Geometry {
   Source source;
   Side row;
   Side col;
-  int32_t* padded_ends;    // or null
-  float* row_weight_grad;  // or null
+  int32_t* padded_ends;     // or null
+  float* row_weight_grad;   // or null
+  const float* given_amax;  // or null, if it is measured
+  RandomBits random;
+
+  // Which of random_bytes()'s sides a side draws from.
+  GQ_HD uint32_t random_side(Axis axis) const { return axis == Axis::kCol && !scheme.square ? 1 : 0; }
 };
 
 struct DequantizePlan : Geometry {

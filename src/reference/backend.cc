@@ -4,8 +4,7 @@
 #include <array>
 
 #include "numerics/row_sum.h"
-#include "plan/layout.h"
-#include "reference/values.h"
+#include "reference/block.h"
 
 namespace gatequant::reference {
 namespace {
@@ -14,37 +13,24 @@ void zero_lines(OutLines lines, int64_t count, int64_t bytes) {
   for (int64_t i = 0; i < count && bytes > 0; ++i) std::fill_n(lines.line(i), bytes, 0);
 }
 
-// The block of `length` values that starts at (row, col).
-void quantize_block(const Plan& plan, const Side& side, const GroupSpan& span, int64_t row, int64_t col,
-                    int64_t length) {
-  const Scheme& scheme = plan.scheme;
-  const int64_t down = side.axis == Axis::kCol ? 1 : 0;
-  const auto compute = [&](int64_t i) { return value_at(plan.source, row + i * down, col + i * (1 - down)); };
-  std::array<float, kFloatBlock> first_values{};
-  for (int64_t i = 0; i < std::min<int64_t>(length, kFloatBlock); ++i) first_values[i] = compute(i);
-  const auto value = [&](int64_t i) { return i < kFloatBlock ? first_values[i] : compute(i); };
-  const auto write_codes = [&](auto code_of) {
-    for (int64_t i = 0; i < length; ++i) {
-      const CodePlace place = code_place(side, span, row + i * down, col + i * (1 - down));
-      const int64_t bit = place.index * traits(scheme.element).bits;
-      side.data.line(place.line)[bit / 8] |= code_of(value(i)) << bit % 8;
+// Each amax is the largest finite magnitude under it. A row past the last group has 0 for both.
+void set_global_scales(const Plan& plan, const Side& side) {
+  std::fill_n(side.amax, plan.amax_count, 0.0F);
+  for_each_group(plan.groups, [&](const GroupSpan& span) {
+    for (int64_t row = span.start; plan.given_amax == nullptr && plan.cols > 0 && row < end_row(side, span);
+         ++row) {
+      float& amax = side.amax[amax_index(plan, span, row)];
+      for (int64_t col = 0; col < plan.cols; ++col) {
+        const float size = std::fabs(value_at(plan.source, side, span, row, col));
+        if (size > amax && size < INFINITY) amax = size;
+      }
     }
-  };
-  uint32_t amax = 0;
-  for (int64_t i = 0; scheme.scale != ScaleKind::kGiven && i < length; ++i)
-    amax = std::max(amax, magnitude_bits(value(i)));
-  const int64_t at = scale_offset(plan, side, span, row, col);
-  switch (scheme.scale) {
-    case ScaleKind::kPowerOfTwo: {
-      const uint8_t scale = side.scales[at] =
-          scale_byte(amax, scale_carry(scheme.element, scheme.rule), traits(scheme.element).emax());
-      return write_codes([&](float v) { return encode_mx(scheme.element, scheme.rounding, v, scale); });
-    }
-    case ScaleKind::kFloat: {
-      const float scale = reinterpret_cast<float*>(side.scales)[at] = float_scale(scheme.element, amax);
-      return write_codes([&](float v) { return encode_scaled(scheme.element, v, scale); });
-    }
-    case ScaleKind::kGiven: return write_codes([&](float v) { return encode_scaled(scheme.element, v, 1); });
+  });
+  const int64_t used =
+      plan.amax_scope == AmaxScope::kRow ? plan.groups.end(plan.groups.count - 1) : plan.amax_count;
+  for (int64_t i = 0; i < plan.amax_count; ++i) {
+    if (plan.given_amax != nullptr && i < used) side.amax[i] = plan.given_amax[i];
+    side.global_scale[i] = i < used ? global_scale_for(plan.scheme, side.amax[i]).decode : 0;
   }
 }
 
@@ -53,17 +39,54 @@ void quantize_side(const Plan& plan, const Side& side) {
   // All of a side is zeroed first, so what padding is needs no thought here.
   zero_lines(side.data, side.lines, side.line_bytes);
   std::fill_n(side.scales, side.scale_bytes, 0);
+  if (plan.scheme.scale == ScaleKind::kTwoLevel) set_global_scales(plan, side);
   if (plan.cols == 0) return;
-  const bool by_row = side.axis == Axis::kRow;
-  const int64_t block = plan.scheme.block == kWholeRow ? plan.cols : plan.scheme.block;
+  const int64_t length = plan.scheme.block == kWholeRow ? plan.cols : plan.scheme.block;
+  const int64_t height = side.axis == Axis::kCol || plan.scheme.square ? length : 1;
+  const int64_t width = side.axis == Axis::kRow || plan.scheme.square ? length : 1;
   for_each_group(plan.groups, [&](const GroupSpan& span) {
-    for (int64_t row = span.start; row < span.end; row += by_row ? 1 : block) {
-      for (int64_t col = 0; col < plan.cols; col += by_row ? block : 1) {
-        quantize_block(plan, side, span, row, col,
-                       std::min(block, by_row ? plan.cols - col : span.end - row));
+    const int64_t end = end_row(side, span);
+    for (int64_t row = span.start; row < end; row += height) {
+      for (int64_t col = 0; col < plan.cols; col += width) {
+        Block(plan, side, span, row, col, std::min(height, end - row), std::min(width, plan.cols - col))
+            .quantize();
       }
     }
   });
+}
+
+float stored_scale(const DequantizePlan& plan, int64_t at) {
+  const uint8_t* scales = plan.side.scales;
+  switch (plan.scheme.scale) {
+    case ScaleKind::kPowerOfTwo: return bit_cast<float>(scale_bits(scales[at]));
+    case ScaleKind::kFloat: return reinterpret_cast<const float*>(scales)[at];
+    case ScaleKind::kTwoLevel: return decode(traits(Element::kE4M3), scales[at]);
+    case ScaleKind::kGiven: return 1;
+  }
+  __builtin_unreachable();
+}
+
+float stored_value(const DequantizePlan& plan, const GroupSpan& span, int64_t row, int64_t col, Dtype dtype) {
+  const Side& side = plan.side;
+  const int bits = traits(plan.scheme.element).bits;
+  const CodePlace place = code_place(side, span, row, col);
+  const int64_t bit = place.index * bits;
+  const uint8_t* byte = side.data.line(place.line) + bit / 8;
+  const uint32_t code = (byte[0] | (bit % 8 + bits > 8 ? byte[1] << 8 : 0)) >> bit % 8;
+  const float global_scale =
+      side.global_scale != nullptr ? side.global_scale[amax_index(plan, span, row)] : 1;
+  return value_of(plan.scheme, code, stored_scale(plan, scale_offset(plan, side, span, row, col)),
+                  global_scale, dtype);
+}
+
+float restored_value(const DequantizePlan& plan, const GroupSpan& span, int64_t row, int64_t col) {
+  if (!plan.side.hadamard) return stored_value(plan, span, row, col, plan.dtype);
+  const int64_t place = (row - span.start) % kHadamardRows;
+  float rows[kHadamardRows];
+  for (int64_t i = 0; i < kHadamardRows; ++i)
+    rows[i] = stored_value(plan, span, row - place + i, col, Dtype::kFloat32);
+  scalar::hadamard<true>(rows);
+  return one_nan(scalar::clamp(rows[place], largest(traits(plan.dtype))));
 }
 
 float row_weight_gradient(const Source& source, int64_t row) {
@@ -72,15 +95,6 @@ float row_weight_gradient(const Source& source, int64_t row) {
     partial[pair % kSumLanes] += gradients_at(source, row, pair).weight;
   }
   return fold_partial_sums(partial.data());
-}
-
-void store(Dtype dtype, OutLines matrix, int64_t row, int64_t col, float value) {
-  uint8_t* at = matrix.line(row) + col * byte_size(dtype);
-  if (dtype == Dtype::kFloat32) {
-    *reinterpret_cast<float*>(at) = value;
-  } else {
-    *reinterpret_cast<uint16_t*>(at) = narrow(dtype, value);
-  }
 }
 
 class Reference final : public Backend {
@@ -100,17 +114,11 @@ class Reference final : public Backend {
 
   Failure run(const DequantizePlan& plan, const Execution& /*execution*/) const override {
     if (plan.cols == 0) return nullptr;
-    const FormatTraits format = traits(plan.scheme.element);
     zero_lines(plan.out, plan.rows, plan.cols * byte_size(plan.dtype));
     for_each_group(plan.groups, [&](const GroupSpan& span) {
       for (int64_t row = span.start; row < span.end; ++row) {
         for (int64_t col = 0; col < plan.cols; ++col) {
-          const CodePlace place = code_place(plan.side, span, row, col);
-          const int64_t bit = place.index * format.bits;
-          const float element = decode(format, plan.side.data.line(place.line)[bit / 8] >> bit % 8);
-          const uint8_t scale = plan.side.scales[scale_offset(plan, plan.side, span, row, col)];
-          store(plan.dtype, plan.out, row, col,
-                dequantized(element, bit_cast<float>(scale_bits(scale)), plan.dtype));
+          store(plan.dtype, plan.out, row, col, restored_value(plan, span, row, col));
         }
       }
     });

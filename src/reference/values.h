@@ -2,7 +2,7 @@
 #pragma once
 
 #include "numerics/scalar.h"
-#include "plan/plan.h"
+#include "plan/layout.h"
 
 namespace gatequant::reference {
 
@@ -49,6 +49,30 @@ inline float value_at(const Source& s, int64_t row, int64_t col) {
     case SourceKind::kGluBackward: return backward_at(s, row, col) * factor;
   }
   __builtin_unreachable();
+}
+
+// What a side quantizes. With the Hadamard transform, `row` may run on to the end of the group's last 16.
+inline float value_at(const Source& s, const Side& side, const GroupSpan& span, int64_t row, int64_t col) {
+  if (!side.hadamard) return value_at(s, row, col);
+  const int64_t place = (row - span.start) % kHadamardRows;
+  float rows[kHadamardRows] = {};
+  for (int64_t i = 0; i < kHadamardRows && row - place + i < span.end; ++i)
+    rows[i] = value_at(s, row - place + i, col);
+  scalar::hadamard<false>(rows);
+  return s.dtype == Dtype::kBfloat16 ? round_to(s.dtype, rows[place]) : rows[place];
+}
+
+inline int64_t end_row(const Side& side, const GroupSpan& span) {
+  return side.hadamard ? span.start + pad_to(span.end - span.start, kHadamardRows) : span.end;
+}
+
+inline void store(Dtype dtype, OutLines matrix, int64_t row, int64_t col, float value) {
+  uint8_t* at = matrix.line(row) + col * byte_size(dtype);
+  if (dtype == Dtype::kFloat32) {
+    *reinterpret_cast<float*>(at) = value;
+  } else {
+    *reinterpret_cast<uint16_t*>(at) = narrow(dtype, value);
+  }
 }
 
 }  // namespace gatequant::reference

@@ -19,7 +19,26 @@ void for_each_encoding(Case c, Visit visit) {
     for (const int32_t rounding : numbers_of<Rounding>()) {
       c.mx.fmt = fmt;
       c.mx.rounding = rounding;
-      if (goes_together(c.mx)) visit(c);
+      if (goes_together(c)) visit(c);
+    }
+  }
+}
+
+// The same with each format, layout and shape of block, and each way to get an amax.
+template <class Visit>
+void for_each_way_to_store(Case c, Visit visit) {
+  for (const gq_dtype fmt : numbers_of<Format>()) {
+    for (const int32_t layout : numbers_of<Layout>()) {
+      for (const int32_t scope : numbers_of<AmaxScope>()) {
+        for (const auto& [square, hadamard] : {std::pair{false, false}, {true, false}, {false, true}}) {
+          c.mx.fmt = fmt;
+          c.mx.layout = layout;
+          c.mx.amax_scope = scope;
+          c.mx.square = square;
+          c.mx.hadamard = hadamard;
+          if (goes_together(c)) visit(c);
+        }
+      }
     }
   }
 }
@@ -43,15 +62,14 @@ TEST_P(EachCall, RandomTallCases) { check_random_cases(10, 1200, 80); }
 TEST_P(EachCall, RandomCasesForSeveralWorkers) { check_random_cases(20, 400, 1500); }
 
 TEST_P(EachCall, EmptyShapes) {
-  for (const auto& [rows, cols] : {std::pair{0, 0}, {0, 70}, {70, 0}}) {
-    for (const int32_t layout : numbers_of<Layout>()) {
-      Case c = sized(rows, cols);
-      c.mx.layout = layout;
-      c.row_weight = true;
+  for (const auto& [rows, cols] : {std::pair{0, 0}, {0, 72}, {70, 0}}) {
+    Case empty = sized(rows, cols);
+    empty.row_weight = true;
+    for_each_way_to_store(empty, [&](Case c) {
       EXPECT_TRUE(matches_reference(c));
       c.group_ends = {0, rows};
       EXPECT_TRUE(matches_reference(c));
-    }
+    });
   }
 }
 
@@ -94,7 +112,8 @@ TEST(Backend, EveryValueInEveryEncoding) {
 TEST(Backend, EveryEncodingAndScaleRuleOnHardData) {
   for (const gq_dtype dtype : numbers_of<Dtype>()) {
     for (const Data data : {Data::kWide, Data::kTies, Data::kTiny, Data::kHuge, Data::kSpecial}) {
-      Case hard{.call = CallKind::kMx, .dtype = dtype, .rows = 37, .cols = 134, .data = data};
+      Case hard{.call = CallKind::kMx, .dtype = dtype, .rows = 37, .cols = 132, .data = data};
+      for_each_encoding(hard, [](const Case& c) { EXPECT_TRUE(matches_reference(c)); });
       for (const int32_t rule : numbers_of<ScaleRule>()) {
         hard.mx.scale_rule = rule;
         for_each_encoding(hard, [](const Case& c) { EXPECT_TRUE(matches_reference(c)); });
@@ -107,14 +126,8 @@ TEST(Backend, EmptyRaggedAndShortGroups) {
   const std::vector<std::vector<int64_t>> splits = {{128, 128, 256},          {44, 256}, {0, 0, 256, 256},
                                                     {1, 2, 3, 130, 255, 256}, {70, 100}, {0}};
   for (const auto& ends : splits) {
-    for (const int32_t layout : numbers_of<Layout>()) {
-      for (const gq_dtype fmt : {GQ_E4M3, GQ_E2M1}) {
-        Case c{.rows = 256, .cols = 96, .group_ends = ends};
-        c.mx.layout = layout;
-        c.mx.fmt = fmt;
-        EXPECT_TRUE(matches_reference(c));
-      }
-    }
+    for_each_way_to_store({.rows = 256, .cols = 96, .group_ends = ends},
+                          [](const Case& c) { EXPECT_TRUE(matches_reference(c)); });
   }
 }
 
@@ -127,10 +140,11 @@ TEST(Backend, GradientsWhoseHalvesEndInDifferentTiles) {
 TEST(Backend, ManyGroups) {
   Case c{.rows = 3000, .cols = 34};
   for (int64_t g = 1; g <= 1100; ++g) c.group_ends.push_back(g * g * c.rows / 1100 / 1100);
-  for (const int32_t layout : numbers_of<Layout>()) {
-    c.mx.layout = layout;
-    EXPECT_TRUE(matches_reference(c));
-  }
+  for_each_way_to_store(c, [](const Case& stored) {
+    if (stored.mx.fmt == GQ_E4M3 || stored.mx.fmt >= GQ_NVFP4) {
+      EXPECT_TRUE(matches_reference(stored));
+    }
+  });
 }
 
 }  // namespace

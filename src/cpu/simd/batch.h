@@ -60,7 +60,11 @@ HWY_INLINE Float bits_to_exponent(const Float& a) {
   GQ_RETURN_EACH(hn::BitCast(df32, hn::ShiftLeft<23>(hn::BitCast(du32, a.v[i]))));
 }
 
+HWY_INLINE Float binade(const Float& a) { GQ_RETURN_EACH(a.v[i] & hn::Set(df32, INFINITY)); }
+HWY_INLINE Float with_sign(const Float& a, const Float& b) { GQ_RETURN_EACH(hn::CopySign(a.v[i], b.v[i])); }
+
 #define GQ_RECIPE HWY_INLINE
+#include "numerics/block_recipes.inc"
 #include "numerics/recipes.inc"
 #undef GQ_RECIPE
 

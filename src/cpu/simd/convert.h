@@ -87,6 +87,10 @@ HWY_INLINE Float rounded(const Float& values) {
   }
 }
 
+HWY_INLINE Float one_nan(const Float& values) {
+  GQ_RETURN_EACH(hn::IfThenElse(hn::IsNaN(values.v[i]), hn::Set(df32, NAN), values.v[i]));
+}
+
 // encode_int8() of each.
 HWY_INLINE Bytes to_int8(const Float& values) {
   return saturate_to_int8(round_for_int8(values.v[0]), round_for_int8(values.v[1]),

@@ -3,8 +3,7 @@
 
 #include <array>
 
-#include "cpu/simd/convert.h"
-#include "cpu/simd/row_writer.h"
+#include "cpu/simd/code_writer.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
@@ -28,7 +27,7 @@ HWY_INLINE Words fp4_as_float16(Words nibbles, const std::array<uint8_t, 16>& ta
   return hn::ShiftLeft<8>(hn::BitCast(du16, lookup16(hn::LoadDup128(du8, table.data()), index)));
 }
 
-// E4M3's values come out 256 times too small. Every NaN becomes the one NaN, which products keep.
+// Every NaN becomes the one NaN, which products keep.
 template <Element kElement>
 HWY_INLINE Words fp8_as_float16(hn::Vec<decltype(du8_half)> codes) {
   const auto extended = hn::PromoteTo(di16, hn::BitCast(hn::RebindToSigned<decltype(du8_half)>(), codes));
@@ -44,11 +43,11 @@ template <Element kElement, Packing kPacking>
 void widen_codes(const uint8_t* codes, int64_t count, uint16_t* float16) {
   for (int64_t col = 0; col < count; col += kWords) {
     Words values;
-    if constexpr (kPacking == Packing::kPairs) {
+    if constexpr (traits(kElement).bits == 4 && kPacking == Packing::kAlongRow) {
       const hn::Rebind<uint8_t, decltype(du32)> quarter;
       const auto pairs = hn::PromoteTo(du32, load_up_to(quarter, codes + (col >> 1), (count - col) >> 1));
       values = fp4_as_float16(hn::BitCast(du16, pairs | hn::ShiftLeft<12>(pairs)), kAsE5M2<kElement>);
-    } else if constexpr (kPacking == Packing::kBytes) {
+    } else if constexpr (traits(kElement).bits == 8) {
       values = fp8_as_float16<kElement>(load_up_to(du8_half, codes + col, count - col));
     } else {
       const Words both = hn::PromoteTo(du16, load_up_to(du8_half, codes + col, count - col));
@@ -62,81 +61,99 @@ void widen_codes(const uint8_t* codes, int64_t count, uint16_t* float16) {
 inline WidenLoop widen_loop(Element element, Packing packing) {
   return with(element, [&](auto e) -> WidenLoop {
     if constexpr (traits(e()).bits == 4) {
-      if (packing == Packing::kPairs) return widen_codes<e(), Packing::kPairs>;
+      if (packing == Packing::kAlongRow) return widen_codes<e(), Packing::kAlongRow>;
       return packing == Packing::kLowNibbles ? widen_codes<e(), Packing::kLowNibbles>
                                              : widen_codes<e(), Packing::kHighNibbles>;
     } else if constexpr (e() == Element::kInt8) {
       return nullptr;  // no plan has it
     } else {
       static_assert(e() == Element::kE4M3 || e() == Element::kE5M2);
-      return widen_codes<e(), Packing::kBytes>;
+      return widen_codes<e(), Packing::kAlongRow>;
     }
   });
 }
 
-inline bool widen_scales(const uint8_t* bytes, int64_t count, uint8_t large, float* scales) {
+template <ScaleKind kKind>
+uint32_t widen_scales_as(const uint8_t* stored, int64_t count, float* scales) {
+  const hn::Rebind<uint8_t, decltype(du32)> quarter;
   auto highest = hn::Zero(du32);
   for (int64_t i = 0; i < count; i += kFloats) {
-    const auto byte = hn::PromoteTo(du32, hn::LoadU(hn::Rebind<uint8_t, decltype(du32)>(), bytes + i));
-    const auto bits = hn::Max(hn::ShiftLeft<23>(byte), hn::Set(du32, scale_bits(0)));
-    const auto is_nan = byte == hn::Set(du32, kNanScale);
-    hn::Store(hn::BitCast(df32, hn::IfThenElse(is_nan, hn::Set(du32, kNanBits), bits)), df32, scales + i);
-    highest = hn::Max(
-        highest, hn::IfThenElseZero(hn::FirstN(du32, static_cast<size_t>(lesser(count - i, kFloats))), byte));
+    Floats scale;
+    if constexpr (kKind == ScaleKind::kFloat) {
+      scale = hn::LoadU(df32, reinterpret_cast<const float*>(stored) + i);
+    } else if constexpr (kKind == ScaleKind::kTwoLevel) {
+      const Words float16 =
+          fp8_as_float16<Element::kE4M3>(hn::ZeroExtendVector(du8_half, hn::LoadU(quarter, stored + i)));
+      scale = hn::PromoteTo(df32, hn::BitCast(df16, hn::LowerHalf(du16_half, float16))) *
+              hn::Set(df32, float16_unit(Element::kE4M3));
+    } else {
+      const auto byte = hn::PromoteTo(du32, hn::LoadU(quarter, stored + i));
+      const auto bits = hn::Max(hn::ShiftLeft<23>(byte), hn::Set(du32, scale_bits(0)));
+      scale =
+          hn::BitCast(df32, hn::IfThenElse(byte == hn::Set(du32, kNanScale), hn::Set(du32, kNanBits), bits));
+    }
+    hn::Store(scale, df32, scales + i);
+    if (count - i < kFloats)
+      scale = hn::IfThenElseZero(hn::FirstN(df32, static_cast<size_t>(count - i)), scale);
+    highest = hn::Max(highest, hn::BitCast(du32, hn::Abs(scale)));
   }
-  return !hn::AllTrue(du32, highest < hn::Set(du32, large));
+  return hn::ReduceMax(du32, highest);
 }
 
-template <Dtype kDtype, Axis kAxis, bool kSaturate>
-HWY_INLINE Floats decode_vector(const DecodeRow& row, int64_t col, int64_t offset) {
-  const Floats scales =
-      kAxis == Axis::kRow
-          ? hn::Set(df32, row.scales[static_cast<uint64_t>(col) / kMxBlock + offset / kMxBlock])
-          : hn::Load(df32, row.scales + col + offset);
-  const auto float16 = hn::BitCast(df16, hn::Load(du16_half, row.float16 + col + offset));
-  const Floats elements = hn::PromoteTo(df32, float16) * hn::Set(df32, row.unit);
-  const Floats values = elements * scales;
-  if constexpr (!kSaturate) return values;
-  // As dequantized() does.
-  const Floats bound = hn::Set(df32, largest(traits(kDtype)));
-  return hn::IfThenElse(hn::And(hn::Abs(values) > bound, hn::IsFinite(elements)),
-                        hn::CopySignToAbs(bound, values), values);
+// Calls body(constant<kind>) for a kind that is stored.
+template <class Body>
+auto with_stored_kind(ScaleKind kind, Body body) {
+  switch (kind) {
+    case ScaleKind::kPowerOfTwo: return body(constant<ScaleKind::kPowerOfTwo>);
+    case ScaleKind::kTwoLevel: return body(constant<ScaleKind::kTwoLevel>);
+    case ScaleKind::kFloat: return body(constant<ScaleKind::kFloat>);
+    case ScaleKind::kGiven: break;
+  }
+  __builtin_unreachable();
 }
 
-template <Dtype kDtype, Axis kAxis, bool kSaturate>
+inline uint32_t widen_scales(ScaleKind kind, const uint8_t* stored, int64_t count, float* scales) {
+  return with_stored_kind(kind, [](auto k) { return widen_scales_as<k()>; })(stored, count, scales);
+}
+
+// The careful form is all of dequantized(). The other is for when nothing can overflow, and no scale is NaN.
+template <Dtype kDtype, ScaleKind kKind, Axis kAxis, bool kCareful>
 void decode_row(const DecodeRow& shared_row) {
-  constexpr int64_t kSize = byte_size(kDtype);
+  constexpr uint64_t kLength = kKind == ScaleKind::kTwoLevel ? kTwoLevelBlock
+                               : kKind == ScaleKind::kFloat  ? kFloatBlock
+                                                             : kMxBlock;
   const DecodeRow row = shared_row;
   RowWriter::Staging staging;
-  RowWriter out(row.out, row.count * kSize, kStepValues * kSize, row.stream, staging);
+  ValueWriter<kDtype> out(row.out, row.count, row.stream, staging);
   Prefetcher prefetcher(row.prefetch, 0);
   for (int64_t col = 0; col < row.count; col += kStepValues) {
     prefetcher.step();
-    GQ_FOR_STEP(i, kWords) {
-      const Floats first = decode_vector<kDtype, kAxis, kSaturate>(row, col, i);
-      const Floats second = decode_vector<kDtype, kAxis, kSaturate>(row, col, i + kFloats);
-      const int64_t at = (col + i) * kSize;
-      if constexpr (kDtype == Dtype::kFloat32) {
-        out.put(hn::BitCast(du8, first), du8, at);
-        out.put(hn::BitCast(du8, second), du8, at + kBytes);
-      } else if constexpr (kDtype == Dtype::kFloat16) {
-        const Words both = hn::Combine(du16, hn::BitCast(du16_half, hn::DemoteTo(df16, second)),
-                                       hn::BitCast(du16_half, hn::DemoteTo(df16, first)));
-        out.put(hn::BitCast(du8, both), du8, at);
-      } else {
-        out.put(hn::BitCast(du8, nearest_bfloat16(halves_of<Order::kInTurn>(first, second))), du8, at);
+    GQ_FOR_STEP(offset, kBatch) {
+      Float elements = load<Dtype::kFloat16>(row.float16, col + offset);
+      Float scales = load<Dtype::kFloat32>(row.scales, kAxis == Axis::kCol ? col + offset : 0);
+      if constexpr (kAxis == Axis::kRow) {
+        GQ_FOR_EACH(i, 1)
+        scales.v[i] = hn::Set(df32, row.scales[col / kLength + (offset + i * kFloats) / kLength]);
       }
+      elements = elements * (kKind == ScaleKind::kTwoLevel ? scales : splat(row.unit));
+      Float values = elements * (kKind == ScaleKind::kTwoLevel ? splat(row.unit) : scales);
+      if constexpr (kCareful)
+        values = one_nan(
+            if_less(magnitude(elements), splat(INFINITY), clamp(values, largest(traits(kDtype))), values));
+      out.put(values, col + offset);
     }
-    out.reach((col + kStepValues) * kSize);
+    out.reach(col + kStepValues);
   }
   out.finish();
 }
 
-inline DecodeLoop decode_loop(Dtype dtype, Axis axis, bool saturate) {
-  return with(dtype, [&](auto out) -> DecodeLoop {
-    if (axis == Axis::kRow)
-      return saturate ? decode_row<out(), Axis::kRow, true> : decode_row<out(), Axis::kRow, false>;
-    return saturate ? decode_row<out(), Axis::kCol, true> : decode_row<out(), Axis::kCol, false>;
+inline DecodeLoop decode_loop(Dtype dtype, ScaleKind kind, Axis axis, bool careful) {
+  return with(dtype, [&](auto d) {
+    return with_stored_kind(kind, [&](auto k) -> DecodeLoop {
+      if (axis == Axis::kRow)
+        return careful ? decode_row<d(), k(), Axis::kRow, true> : decode_row<d(), k(), Axis::kRow, false>;
+      return careful ? decode_row<d(), k(), Axis::kCol, true> : decode_row<d(), k(), Axis::kCol, false>;
+    });
   });
 }
 

@@ -62,11 +62,17 @@ HWY_INLINE Normalized normalize_subnormal_keys(const uint16_t* subnormal_keys) {
 template <Element kElement, Rounding kRounding>
 class Encoder {
  public:
-  static constexpr bool kFp4 = values_per_byte(kElement) == 2;
+  static constexpr int kCodeBits = traits(kElement).bits;
 
   // For finite blocks whose cutoff is not below exponent 0, where subnormal keys all round as zeros do.
   static HWY_INLINE Bytes encode(const Fields& fields, Bytes cutoff) {
     return encode_binade(fields, fields.signed_mantissa, hn::SaturatedSub(fields.exponent, cutoff));
+  }
+
+  // For scaled values of any size, NaNs apart.
+  static HWY_INLINE Bytes encode_scaled(const Fields& fields) {
+    const Bytes binade = hn::SaturatedSub(fields.exponent, bytes_of(kScaleBias - cutoff_depth(kElement)));
+    return encode_binade(fields, fields.signed_mantissa, hn::Min(binade, bytes_of(255 >> kBits)));
   }
 
   // For any finite block.
@@ -144,8 +150,8 @@ class Encoder {
       const Bytes magnitude = hn::OrAnd(fields.exponent, sign, bytes_of(0x7F));
       code = hn::Min(code + hn::Min(magnitude, shift_pairs_right<7>(sign) & bytes_of(1)), bytes_of(kLargest));
     }
-    return kFp4 ? hn::OrAnd(code, shift_pairs_right<4>(sign), bytes_of(8))
-                : hn::OrAnd(code, sign, bytes_of(0x80));
+    return hn::OrAnd(code, kCodeBits == 8 ? sign : shift_pairs_right<8 - kCodeBits>(sign),
+                     bytes_of(traits(kElement).sign_bit()));
   }
 };
 

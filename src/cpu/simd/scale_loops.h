@@ -1,4 +1,4 @@
-// The middle stages: each block's largest magnitude, and its scale.
+// For keys: each block's largest magnitude, and its scale.
 #pragma once
 
 #include "cpu/code_tables.h"
@@ -86,32 +86,6 @@ inline BlockKind scale_blocks(Element element, ScaleRule rule, const uint16_t* a
   }
   if (!hn::AllTrue(du16, tiny == hn::Zero(du16))) return BlockKind::kTiny;
   return hn::AllFalse(du16, highest == words_of(kNanScale)) ? BlockKind::kOrdinary : BlockKind::kNan;
-}
-
-// As unsigned numbers, magnitudes are in order, NaNs on top.
-template <Dtype kDtype>
-void measure_blocks_as(const uint8_t* values, int64_t count, int64_t block, uint32_t* amax) {
-  using Bits = std::conditional_t<kDtype == Dtype::kFloat32, uint32_t, uint16_t>;
-  const hn::ScalableTag<Bits> d;
-  constexpr int64_t kLanes = hn::MaxLanes(d);
-  const auto* bits = reinterpret_cast<const Bits*>(values);
-  const auto magnitudes = hn::Set(d, static_cast<Bits>(traits(kDtype).sign_bit() - 1));
-  for (int64_t col = 0; col < count;) {
-    auto highest = hn::Zero(d);
-    for (const int64_t end = lesser(col + block, count); col < end; col += kStepValues) {
-      auto step = hn::LoadU(d, bits + col) & magnitudes;
-      for (int64_t i = kLanes; i < kStepValues; i += kLanes)
-        step = hn::Max(step, hn::LoadU(d, bits + col + i) & magnitudes);
-      highest = hn::Max(highest, step);
-    }
-    const uint32_t code = hn::ReduceMax(d, highest);
-    *amax++ =
-        kDtype == Dtype::kFloat16 ? decode_bits(traits(kDtype), code) : code << (32 - traits(kDtype).bits);
-  }
-}
-
-inline void measure_blocks(Dtype dtype, const uint8_t* values, int64_t count, int64_t block, uint32_t* amax) {
-  with(dtype, [](auto d) { return measure_blocks_as<d()>; })(values, count, block, amax);
 }
 
 }  // namespace gatequant::cpu::HWY_NAMESPACE

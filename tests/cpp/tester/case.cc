@@ -84,17 +84,25 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
   out << word_for(c.call) << ", seed " << c.seed << ", " << DtypeName{c.dtype} << ' ' << c.rows << 'x'
       << c.cols << ", data " << static_cast<int>(c.data) << ", activation " << c.glu.activation << ", gate "
       << c.glu.gate << ", alpha " << c.glu.alpha << ", limit " << c.glu.limit << ", up_bias " << c.glu.up_bias
-      << ", row_weight " << c.row_weight << ", " << DtypeName{c.mx.fmt} << ", axes " << c.mx.axes << ", rule "
-      << c.mx.scale_rule << ", rounding " << c.mx.rounding << ", layout " << c.mx.layout << ", glu_quant "
-      << DtypeName{c.glu_quant.fmt} << '/' << c.glu_quant.block << ", pair " << c.as_pair << ", extra pitch "
-      << c.extra_pitch << ", workers " << c.max_workers << ", group ends";
+      << ", row_weight " << c.row_weight << ", " << word_for(static_cast<Format>(c.mx.fmt)) << ", axes "
+      << c.mx.axes << ", rule " << c.mx.scale_rule << ", rounding " << c.mx.rounding << ", layout "
+      << c.mx.layout << ", square " << c.mx.square << ", hadamard " << c.mx.hadamard << ", amax scope "
+      << c.mx.amax_scope << ", given amax " << c.given_amax << ", glu_quant " << DtypeName{c.glu_quant.fmt}
+      << '/' << c.glu_quant.block << ", pair " << c.as_pair << ", extra pitch " << c.extra_pitch
+      << ", workers " << c.max_workers << ", group ends";
   for (const int64_t end : c.group_ends) out << ' ' << end;
   return out;
 }
 
-bool goes_together(const gq_mx_options& mx) {
+bool goes_together(const Case& c) {
+  const gq_tensor any{};
+  gq_mx_options mx = c.mx;
+  if (c.given_amax) mx.amax = &any;
+  if (mx.rounding == GQ_ROUND_STOCHASTIC) mx.seed = &any;
+  const bool one_side = c.call == CallKind::kDequantize || c.call == CallKind::kFakeQuant;
+  if (one_side && mx.axes == GQ_AXES_BOTH) return false;
   try {
-    presets::mx_quant(nullptr, &mx);
+    (c.call == CallKind::kFakeQuant ? presets::fake_quant : presets::mx_quant)(nullptr, &mx);
     return true;
   } catch (const CallError&) {
     return false;
@@ -103,7 +111,7 @@ bool goes_together(const gq_mx_options& mx) {
 
 Case sized(CallKind call, int64_t rows, int64_t cols) {
   Case c{.call = call, .rows = rows, .cols = cols};
-  if (call == CallKind::kDequantize) c.mx.axes = GQ_AXES_COL;
+  if (call == CallKind::kDequantize || call == CallKind::kFakeQuant) c.mx.axes = GQ_AXES_COL;
   return c;
 }
 
@@ -124,15 +132,23 @@ Case random_case(CallKind call, uint64_t seed, int64_t max_rows, int64_t max_col
     c.row_weight = random.one_in(2);
   }
 
-  c.mx.fmt = random.any<Format>();
+  // The schemes that have no neighbours are drawn more often.
+  c.mx.fmt = random.one_in(4) ? random.pick({GQ_NVFP4, GQ_NVFP4, GQ_FP8_BLOCK}) : random.any<Format>();
   do {
     c.mx.axes = random.one_in(4) ? GQ_AXES_BOTH : random.any<Axes>();
-    c.mx.scale_rule = random.any<ScaleRule>();
+    c.mx.scale_rule = random.one_in(3) ? GQ_LEFT_OUT : random.any<ScaleRule>();
     c.mx.layout = random.any<Layout>();
-    c.mx.rounding = random.any<Rounding>();
-  } while (!goes_together(c.mx) || (call == CallKind::kDequantize && c.mx.axes == GQ_AXES_BOTH));
-  if (call != CallKind::kGluBackwardMx)
-    c.cols = round_up(c.cols, values_per_byte(scheme_of(static_cast<Format>(c.mx.fmt)).element));
+    c.mx.rounding = random.one_in(3) ? GQ_ROUND_RINT : random.any<Rounding>();
+    c.mx.square = random.one_in(5);
+    c.mx.hadamard = random.one_in(3);
+    c.mx.amax_scope = random.any<AmaxScope>();
+    c.given_amax = random.one_in(3);
+  } while (!goes_together(c));
+  if (random.one_in(3)) c.mx.first_row = random.pick({int64_t{5}, (int64_t{1} << 32) - 3});
+  if (random.one_in(3)) c.mx.first_col = random.pick({int64_t{2}, int64_t{64}, (int64_t{1} << 36) - 40});
+  const int pack = codes_per_pack(scheme_of(static_cast<Format>(c.mx.fmt)).element);
+  if (call != CallKind::kFakeQuant)
+    c.cols = round_up(c.cols, call == CallKind::kGluBackwardMx ? ceil_div(pack, 2) : pack);
   if (random.one_in(2)) c.group_ends = draw_group_ends(c.rows, random);
   c.ends_dtype = random.pick({GQ_INT64, GQ_INT32});
 
@@ -186,6 +202,14 @@ void fill_factors(Data data, std::span<float> factors, uint64_t seed) {
       factor =
           random.pick({bit_cast<float>(0x7FFFFFFFU), bit_cast<float>(0xFFFFFFFFU), INFINITY, 0.0F, 1e-40F});
     }
+  }
+}
+
+void fill_amaxes(std::span<float> amaxes, uint64_t seed) {
+  Random random(seed);
+  for (float& amax : amaxes) {
+    amax = std::abs(random.bell()) * (random.one_in(3) ? random.power_of_two(-140, 120) : 4);
+    if (random.one_in(8)) amax = random.pick({0.0F, -0.0F, -1.0F, INFINITY, NAN, FLT_MAX, 2688.0F});
   }
 }
 

@@ -11,12 +11,13 @@
 
 namespace gatequant::test {
 
-#define GQ_TEST_CALLS(X)                                                      \
-  X(Mx, 0, kMx, "Mx")                                                         \
-  X(GluMx, 1, kGluMx, "GluMx")                                                \
-  X(GluBackwardMx, 2, kGluBackwardMx, "GluBackwardMx")                        \
-  X(GateGelu, 3, kGateGelu, "GateGelu") X(GluQuant, 4, kGluQuant, "GluQuant") \
-      X(Dequantize, 5, kDequantize, "Dequantize") X(Quant, 6, kQuant, "Quant")
+#define GQ_TEST_CALLS(X)                                                            \
+  X(Mx, 0, kMx, "Mx")                                                               \
+  X(GluMx, 1, kGluMx, "GluMx")                                                      \
+  X(GluBackwardMx, 2, kGluBackwardMx, "GluBackwardMx")                              \
+  X(GateGelu, 3, kGateGelu, "GateGelu")                                             \
+  X(GluQuant, 4, kGluQuant, "GluQuant") X(Dequantize, 5, kDequantize, "Dequantize") \
+      X(Quant, 6, kQuant, "Quant") X(FakeQuant, 7, kFakeQuant, "FakeQuant")
 GQ_DEFINE_CHOICES(CallKind, GQ_TEST_CALLS)
 
 // Every choice of an enum, as the C interface takes it.
@@ -61,6 +62,7 @@ struct Case {
   gq_dtype ends_dtype = GQ_INT64;
   bool row_weight = false;
   bool smooth = false;
+  bool given_amax = false;
   bool as_pair = false;  // gate and up in tensors of their own; needs a left gate
 
   int64_t extra_pitch = 0;  // elements between the lines of every matrix
@@ -74,7 +76,7 @@ std::ostream& operator<<(std::ostream& out, const Case& c);
 Case sized(CallKind call, int64_t rows, int64_t cols);
 
 // Whether the library takes these options together.
-bool goes_together(const gq_mx_options& mx);
+bool goes_together(const Case& c);
 
 // Draws the shape, data, groups and every option that `call` takes.
 Case random_case(CallKind call, uint64_t seed, int64_t max_rows, int64_t max_cols);
@@ -82,6 +84,8 @@ Case random_case(CallKind call, uint64_t seed, int64_t max_rows, int64_t max_col
 // Fills a matrix in CPU memory. Gates get values that let the up half's pattern through.
 void fill_values(const Case& c, const gq_tensor& matrix, bool gated, uint64_t seed);
 void fill_factors(Data data, std::span<float> factors, uint64_t seed);
+// Mostly near what would be measured, but also far from it, or refused.
+void fill_amaxes(std::span<float> amaxes, uint64_t seed);
 void fill_bytes(std::span<uint8_t> bytes, uint64_t seed);
 
 }  // namespace gatequant::test

@@ -95,6 +95,19 @@ class Run {
   gq_mx_options mx_options() {
     gq_mx_options mx = case_.mx;
     const std::vector<int64_t>& ends = case_.group_ends;
+    if (mx.rounding == GQ_ROUND_STOCHASTIC) {
+      mx.seed = place("seed", gq_vector(nullptr, GQ_INT64, 1),
+                      [&](const Placed& p) { fill_bytes(p.buffer.bytes(), case_.seed); });
+    }
+    const int64_t by_group = mx.amax_scope == GQ_AMAX_GROUP ? std::max<int64_t>(std::ssize(ends), 1) : 1;
+    const int64_t amaxes = mx.amax_scope == GQ_AMAX_ROW ? case_.rows : by_group;
+    const bool reads_global_scale = case_.call == CallKind::kDequantize && mx.fmt == GQ_NVFP4;
+    if (case_.given_amax || reads_global_scale) {
+      (reads_global_scale ? mx.global_scale : mx.amax) =
+          place("amax", gq_vector(nullptr, GQ_FLOAT32, amaxes), [&](const Placed& p) {
+            fill_amaxes({static_cast<float*>(p.tensor.data), static_cast<size_t>(amaxes)}, case_.seed);
+          });
+    }
     if (ends.empty()) return mx;
     mx.group_ends =
         place("group_ends", gq_vector(nullptr, case_.ends_dtype, std::ssize(ends)), [&](const Placed& p) {
@@ -105,7 +118,8 @@ class Run {
   }
 
   Request request() {
-    const bool plain = case_.call == CallKind::kMx || case_.call == CallKind::kQuant;
+    const bool plain =
+        case_.call == CallKind::kMx || case_.call == CallKind::kQuant || case_.call == CallKind::kFakeQuant;
     const gq_tensor* x = plain ? values("v", false) : gated_x();
     if (case_.call == CallKind::kGateGelu) {
       gq_gate_gelu_options options = case_.gate_gelu;
@@ -119,6 +133,7 @@ class Run {
       return plain ? presets::quant(x, &options) : presets::glu_quant(x, &glu, &options);
     }
     const gq_mx_options mx = mx_options();
+    if (case_.call == CallKind::kFakeQuant) return presets::fake_quant(x, &mx);
     if (plain) return presets::mx_quant(x, &mx);
     if (case_.call == CallKind::kGluMx) return presets::glu_mx_quant(x, &glu, &mx);
     return presets::glu_backward_mx_quant(values("grad", false), x, &glu, &mx);

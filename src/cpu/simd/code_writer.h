@@ -1,0 +1,85 @@
+// Rows of codes, packed, and rows of values, rounded to their dtype.
+#pragma once
+
+#include "cpu/simd/convert.h"
+#include "cpu/simd/row_writer.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatequant::cpu::HWY_NAMESPACE {
+
+template <int kBits>
+class CodeWriter {
+ public:
+  // Without `pack`, each code gets a byte.
+  HWY_INLINE CodeWriter(uint8_t* row, int64_t count, bool pack, bool stream, RowWriter::Staging& staging)
+      : bits_(pack ? kBits : 8), out_(row, count * bits_ >> 3, kStepValues * bits_ >> 3, stream, staging) {}
+
+  // The kStepValues codes from column `col`.
+  HWY_INLINE void put(const Bytes* codes, int64_t col) {
+    if (kBits == 8 || bits_ == 8) {
+      GQ_FOR_STEP(i, kBytes) out_.put(codes[i / kBytes], du8, col + i);
+      out_.reach(col + kStepValues);
+    } else {
+      put_nibbles(codes, col >> 1);
+      out_.reach((col + kStepValues) * kBits >> 3);
+    }
+  }
+
+  HWY_INLINE void finish() { out_.finish(); }
+
+ private:
+  // Each pair of FP4 codes, in the low byte of its word.
+  static HWY_INLINE Bytes join_nibbles(Bytes codes) { return codes | shift_pairs_right<4>(codes); }
+
+  HWY_INLINE void put_nibbles(const Bytes* codes, int64_t at) const {
+    if constexpr (kBytes == kStepValues) {
+      out_.put(hn::TruncateTo(du8_half, hn::BitCast(du16, join_nibbles(codes[0]))), du8_half, at);
+    } else {
+      for (int64_t i = 0; i < kStepValues / kBytes; i += 2) {
+        out_.put(hn::ConcatEven(du8, join_nibbles(codes[i + 1]), join_nibbles(codes[i])), du8,
+                 at + i / 2 * kBytes);
+      }
+    }
+  }
+
+  int64_t bits_;
+  RowWriter out_;
+};
+
+template <Dtype kDtype>
+class ValueWriter {
+ public:
+  HWY_INLINE ValueWriter(uint8_t* row, int64_t count, bool stream, RowWriter::Staging& staging)
+      : out_(row, count * kSize, kStepValues * kSize, stream, staging) {}
+
+  template <Order kOrder = Order::kInTurn>
+  HWY_INLINE void put(const Float& values, int64_t col) const {
+    GQ_FOR_EACH(i, 2) {
+      const Floats first = values.v[i];
+      const Floats second = values.v[i + 1];
+      const int64_t at = (col + i * kFloats) * kSize;
+      if constexpr (kDtype == Dtype::kFloat32) {
+        out_.put(hn::BitCast(du8, first), du8, at);
+        out_.put(hn::BitCast(du8, second), du8, at + kBytes);
+      } else if constexpr (kDtype == Dtype::kFloat16) {
+        const Words both = hn::Combine(du16, hn::BitCast(du16_half, hn::DemoteTo(df16, second)),
+                                       hn::BitCast(du16_half, hn::DemoteTo(df16, first)));
+        out_.put(hn::BitCast(du8, both), du8, at);
+      } else {
+        out_.put(hn::BitCast(du8, nearest_bfloat16(halves_of<kOrder>(first, second))), du8, at);
+      }
+    }
+  }
+
+  // Says that the row's first `count` values have been put.
+  HWY_INLINE void reach(int64_t count) { out_.reach(count * kSize); }
+  HWY_INLINE void finish() { out_.finish(); }
+
+ private:
+  static constexpr int64_t kSize = byte_size(kDtype);
+
+  RowWriter out_;
+};
+
+}  // namespace gatequant::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,181 @@
+// Scales values in float32, and encodes them or writes what they would dequantize to.
+#pragma once
+
+#include "cpu/simd/code_writer.h"
+#include "cpu/simd/encoder.h"
+#include "cpu/simd/random.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gatequant::cpu::HWY_NAMESPACE {
+
+// IEEE 754's quotients where has_safe_reciprocal(by), at half the cost of dividing. The residual is negated
+// so that a zero keeps its sign.
+HWY_INLINE Float divide_by_reciprocal(const Float& values, const Float& by, const Float& inverse) {
+  const Float estimate = values * inverse;
+  GQ_RETURN_EACH(hn::NegMulAdd(inverse.v[i], hn::MulSub(by.v[i], estimate.v[i], values.v[i]), estimate.v[i]));
+}
+
+// What a loop is compiled for. The last does anything, with branches; the others round to nearest, and need
+// no care.
+enum class Path : uint8_t { kMultiply, kDivide, kStochasticMultiply, kGeneral };
+
+inline Path path_for(const Scheme& scheme, const FloatJob& job) {
+  const bool divides = scheme.scale == ScaleKind::kFloat;
+  if (job.careful) return Path::kGeneral;
+  if (scheme.rounding == Rounding::kRint) return divides ? Path::kDivide : Path::kMultiply;
+  return scheme.rounding == Rounding::kStochastic && !divides ? Path::kStochasticMultiply : Path::kGeneral;
+}
+
+// One row of a job.
+template <Dtype kDtype, Path kPath>
+class ScaledRow {
+ public:
+  HWY_INLINE ScaledRow(const Scheme& scheme, const FloatJob& job, int64_t row, RandomRow& random)
+      : values_(job.values.lines.line(row)),
+        scales_(job.scales.scales + row * job.scale_pitch),
+        factors_(job.scales.factors + row * job.scale_pitch),
+        shift_(job.block_shift),
+        divides_(kPath == Path::kDivide || (kPath == Path::kGeneral && scheme.scale == ScaleKind::kFloat)),
+        rounding_(kPath == Path::kGeneral              ? scheme.rounding
+                  : kPath == Path::kStochasticMultiply ? Rounding::kStochastic
+                                                       : Rounding::kRint),
+        random_(random) {
+    if (rounding_ == Rounding::kStochastic)
+      random.draw(job.random, job.random_side, row, pad_to(job.values.cols, kStepValues));
+  }
+
+  HWY_INLINE Float scales(int64_t col) const { return for_each_value(scales_, col); }
+
+  HWY_INLINE Float scaled(int64_t col) const {
+    const Float values = load<kDtype>(values_, col);
+    if (!divides_) return scaled_by(rounding_, values, for_each_value(factors_, col));
+    // Under a scale of 0 this is twice the value, which is as good as a zero either way.
+    if constexpr (kPath == Path::kDivide)
+      return divide_by_reciprocal(values, scales(col), for_each_value(factors_, col));
+    const Float by = scales(col);
+    return values / if_less(by, splat(FLT_TRUE_MIN), splat(1), by);
+  }
+
+  HWY_INLINE Float snapped(const Grid& grid, int64_t col) const {
+    const Float v = scaled(col);
+    const Float elements = snap(grid, rounding_, v, rounding_ == Rounding::kStochastic ? random_.at(col) : v);
+    if constexpr (kPath != Path::kGeneral) return elements;
+    GQ_RETURN_EACH(hn::IfThenElse(hn::IsNaN(v.v[i]), v.v[i], elements.v[i]));
+  }
+
+ private:
+  HWY_INLINE Float for_each_value(const float* of_blocks, int64_t col) const {
+    if (shift_ == 0) return load<Dtype::kFloat32>(of_blocks, col);
+    if constexpr (kPath == Path::kDivide) return splat(of_blocks[col >> shift_]);  // its blocks are long
+    GQ_RETURN_EACH(hn::Set(df32, of_blocks[(col + i * kFloats) >> shift_]));
+  }
+
+  const uint8_t* values_;
+  const float* scales_;
+  const float* factors_;
+  int shift_;
+  bool divides_;
+  Rounding rounding_;
+  const RandomRow& random_;
+};
+
+template <Element kElement, Dtype kDtype, Path kPath>
+HWY_INLINE Bytes codes_at(const ScaledRow<kDtype, kPath>& row, const Grid& grid, int64_t col) {
+  if constexpr (kElement == Element::kInt8) {
+    return to_int8(row.scaled(col));
+  } else {
+    using E = Encoder<kElement, Rounding::kRint>;
+    constexpr bool kSnaps = kPath == Path::kStochasticMultiply || kPath == Path::kGeneral;
+    const Float values = kSnaps ? row.snapped(grid, col) : row.scaled(col);
+    const Halves first = halves_of<Order::kInTurn>(values.v[0], values.v[1]);
+    const Halves second = halves_of<Order::kInTurn>(values.v[2], values.v[3]);
+    const Fields fields =
+        kSnaps ? fields_of(first.upper, second.upper) : fields_of(sticky_keys(first), sticky_keys(second));
+    const Bytes codes = E::encode_scaled(fields);
+    // Snapped values are finite, so an exponent that is the NaN scale's byte is a NaN's.
+    return kPath == Path::kGeneral ? E::poison(codes, fields.exponent) : codes;
+  }
+}
+
+template <Dtype kDtype, Element kElement, Path kPath>
+void encode_floats(const Scheme& shared_scheme, const FloatJob& shared_job) {
+  const Scheme scheme = shared_scheme;
+  const FloatJob job = shared_job;
+  const Grid grid = grid_for(kElement);
+  RowWriter::Staging staging;
+  RandomRow random;
+  for (int64_t row = 0; row < job.values.rows; ++row) {
+    const ScaledRow<kDtype, kPath> in(scheme, job, row, random);
+    CodeWriter<traits(kElement).bits> out(job.out.line(row), job.values.cols, job.pack, job.stream, staging);
+    Prefetcher prefetcher(job.prefetch, row);
+    for (int64_t col = 0; col < job.values.cols; col += kStepValues) {
+      prefetcher.step();
+      Bytes codes[kStepValues / kBytes];
+      GQ_FOR_STEP(i, kBytes) codes[i / kBytes] = codes_at<kElement>(in, grid, col + i);
+      out.put(codes, col);
+    }
+    out.finish();
+  }
+}
+
+template <Dtype kDtype, Path kPath>
+void requantize(const Scheme& shared_scheme, const FloatJob& shared_job) {
+  const Scheme scheme = shared_scheme;
+  const FloatJob job = shared_job;
+  const Grid grid = grid_for(scheme.element);
+  RowWriter::Staging staging;
+  RandomRow random;
+  for (int64_t row = 0; row < job.values.rows; ++row) {
+    const ScaledRow<kDtype, kPath> in(scheme, job, row, random);
+    ValueWriter<kDtype> out(job.out.line(row), job.values.cols, job.stream, staging);
+    Prefetcher prefetcher(job.prefetch, row);
+    const float global = job.global_scales != nullptr ? job.global_scales[row * job.global_pitch] : 1;
+    for (int64_t col = 0; col < job.values.cols; col += kStepValues) {
+      prefetcher.step();
+      GQ_FOR_STEP(i, kBatch) {
+        Float values = in.snapped(grid, col + i) * in.scales(col + i);
+        if (job.global_scales != nullptr) values = values * splat(global);
+        const float bound = largest(traits(kDtype));
+        out.put(
+            kPath == Path::kGeneral ? one_nan(clamp(values, bound)) : clamp_magnitude(values, splat(bound)),
+            col + i);
+      }
+      out.reach(col + kStepValues);
+    }
+    out.finish();
+  }
+}
+
+template <Dtype kDtype, Element kElement>
+void encode_floats_by_any_path(const Scheme& scheme, const FloatJob& job) {
+  const Path path = path_for(scheme, job);
+  if constexpr (kElement != Element::kInt8) {
+    if (path == Path::kMultiply) return encode_floats<kDtype, kElement, Path::kMultiply>(scheme, job);
+    if (path == Path::kStochasticMultiply)
+      return encode_floats<kDtype, kElement, Path::kStochasticMultiply>(scheme, job);
+  }
+  if constexpr (kElement == Element::kInt8 || kElement == Element::kE4M3) {
+    if (path == Path::kDivide) return encode_floats<kDtype, kElement, Path::kDivide>(scheme, job);
+  }
+  encode_floats<kDtype, kElement, Path::kGeneral>(scheme, job);
+}
+
+template <Dtype kDtype>
+void requantize_by_any_path(const Scheme& scheme, const FloatJob& job) {
+  switch (path_for(scheme, job)) {
+    case Path::kMultiply: return requantize<kDtype, Path::kMultiply>(scheme, job);
+    case Path::kDivide: return requantize<kDtype, Path::kDivide>(scheme, job);
+    case Path::kStochasticMultiply: return requantize<kDtype, Path::kStochasticMultiply>(scheme, job);
+    case Path::kGeneral: return requantize<kDtype, Path::kGeneral>(scheme, job);
+  }
+}
+
+inline FloatLoop float_loop(Dtype dtype, Element element, bool as_values) {
+  return with(dtype, [&](auto d) -> FloatLoop {
+    if (as_values) return requantize_by_any_path<d()>;
+    return with(element, [&](auto e) -> FloatLoop { return encode_floats_by_any_path<d(), e()>; });
+  });
+}
+
+}  // namespace gatequant::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
