@@ -37,7 +37,7 @@ class ColumnWriter {
 
   void flush() {
     if (rows_ == 0) return;
-    const int64_t packed = values_per_byte(plan_.scheme.element);
+    const int64_t packed = codes_per_pack(plan_.scheme.element);
     if (packed == 2) kernels_.pack_lines(codes_, rows_ / 2, cols_);
     const OutLines out{plan_.col.data.line(first_.line) + first_.index / packed, plan_.col.data.pitch};
     kernels_.transpose({codes_.data, kPitch}, rows_ / packed, cols_, out, stream_);

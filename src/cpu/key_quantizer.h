@@ -135,7 +135,7 @@ class KeyQuantizer {
   EncodeJob job_for(Strip strip, BlockScales scales, OutLines data) const {
     const int64_t in_band = strip.row % kMxBlock * width_;
     if (data.data != nullptr)
-      data.data = data.line(tile_.row + strip.row) + tile_.col / values_per_byte(plan_.scheme.element);
+      data.data = data.line(tile_.row + strip.row) + packed_bytes(plan_.scheme.element, tile_.col);
     return {
         .rows = strip.rows,
         .cols = tile_.cols,

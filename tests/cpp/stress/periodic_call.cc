@@ -37,7 +37,7 @@ bool take_side(Axis axis, const Plan& whole, const GroupSpan& span, int64_t row,
   const Side& want = axis == Axis::kRow ? alone.row : alone.col;
   if (!got.wanted) return true;
   const GroupSpan only = GroupSpan{}.next(alone.groups, alone.rows);
-  const int64_t packed = values_per_byte(alone.scheme.element);
+  const int64_t packed = codes_per_pack(alone.scheme.element);
   const CodePlace first = code_place(got, span, row, 0);
   bool same = true;
   for (int64_t line = 0; line < (got.column_major ? alone.cols : alone.rows); ++line) {
