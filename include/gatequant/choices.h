@@ -18,7 +18,8 @@
   X(GQ_E2M1, 40, kE2M1, "e2m1") \
   X(GQ_E1M2, 41, kE1M2, "e1m2")
 
-#define GQ_MX_ELEMENTS(X) GQ_ASCEND_ELEMENTS(X)
+/* An element of an FP6 tensor is one byte too, and three of them hold four values. */
+#define GQ_MX_ELEMENTS(X) GQ_ASCEND_ELEMENTS(X) X(GQ_E2M3, 8, kE2M3, "e2m3") X(GQ_E3M2, 9, kE3M2, "e3m2")
 
 /* What values are quantized to. */
 #define GQ_ELEMENTS(X) GQ_MX_ELEMENTS(X) X(GQ_INT8, 4, kInt8, "int8")

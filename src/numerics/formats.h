@@ -29,6 +29,8 @@ GQ_HD constexpr FormatTraits traits(Element element) {
   switch (element) {
     case Element::kE5M2: return {8, 2, -14, 0x7B, 0x7C, 0x7F};
     case Element::kE4M3: return {8, 3, -6, 0x7E, 0, 0x7F};
+    case Element::kE2M3: return {6, 3, 0, 31, 0, 0};
+    case Element::kE3M2: return {6, 2, -2, 31, 0, 0};
     case Element::kE2M1: return {4, 1, 0, 7, 0, 0};
     case Element::kE1M2: return {4, 2, 0, 7, 0, 0};
     case Element::kInt8: return {8, 6, 6, 127, 0, 0};  // its magnitudes; the sign is two's complement

@@ -73,6 +73,8 @@ int64_t element_bytes(gq_dtype dtype) {
     case kBfloat16: return 2;
     case kE5M2:
     case kE4M3:
+    case kE2M3:
+    case kE3M2:
     case kE2M1:
     case kE1M2:
     case kInt8:

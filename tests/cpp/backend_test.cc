@@ -138,7 +138,7 @@ TEST(Backend, GradientsWhoseHalvesEndInDifferentTiles) {
 }
 
 TEST(Backend, ManyGroups) {
-  Case c{.rows = 3000, .cols = 34};
+  Case c{.rows = 3000, .cols = 36};
   for (int64_t g = 1; g <= 1100; ++g) c.group_ends.push_back(g * g * c.rows / 1100 / 1100);
   for_each_way_to_store(c, [](const Case& stored) {
     if (stored.mx.fmt == GQ_E4M3 || stored.mx.fmt >= GQ_NVFP4) {

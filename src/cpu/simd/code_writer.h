@@ -12,7 +12,8 @@ class CodeWriter {
  public:
   // Without `pack`, each code gets a byte.
   HWY_INLINE CodeWriter(uint8_t* row, int64_t count, bool pack, bool stream, RowWriter::Staging& staging)
-      : bits_(pack ? kBits : 8), out_(row, count * bits_ >> 3, kStepValues * bits_ >> 3, stream, staging) {}
+      : bits_(pack ? kBits : 8),
+        out_(row, count * bits_ >> 3, bits_ == 6 ? kAllStaged : kStepValues * bits_ >> 3, stream, staging) {}
 
   // The kStepValues codes from column `col`.
   HWY_INLINE void put(const Bytes* codes, int64_t col) {
@@ -20,7 +21,7 @@ class CodeWriter {
       GQ_FOR_STEP(i, kBytes) out_.put(codes[i / kBytes], du8, col + i);
       out_.reach(col + kStepValues);
     } else {
-      put_nibbles(codes, col >> 1);
+      kBits == 4 ? put_nibbles(codes, col >> 1) : put_sixes(codes, col / 4 * 3);
       out_.reach((col + kStepValues) * kBits >> 3);
     }
   }
@@ -28,6 +29,24 @@ class CodeWriter {
   HWY_INLINE void finish() { out_.finish(); }
 
  private:
+  // FP6's vectors are a quarter empty, so each must overlap the next. No row is as long as this step.
+  static constexpr int64_t kAllStaged = 1 << 20;
+
+  HWY_INLINE void put_sixes(const Bytes* codes, int64_t at) const {
+    const Bytes three_of_four =
+        hn::Dup128VecFromValues(du8, 0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+    alignas(kCacheLine) static constexpr uint32_t kFullLanes[16] = {0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14};
+    const auto full_lanes = hn::IndicesFromVec(du32, hn::Load(du32, kFullLanes) & hn::Set(du32, kFloats - 1));
+    GQ_FOR_STEP(i, kBytes) {
+      const Words two = hn::BitCast(du16, codes[i / kBytes]);
+      const auto twelves =
+          hn::BitCast(du32, hn::BitwiseIfThenElse(words_of(0x3F), two, hn::ShiftRight<2>(two)));
+      const auto fours = hn::BitwiseIfThenElse(hn::Set(du32, 0xFFF), twelves, hn::ShiftRight<4>(twelves));
+      const auto packed = hn::BitCast(du32, hn::TableLookupBytes(hn::BitCast(du8, fours), three_of_four));
+      out_.put(hn::BitCast(du8, hn::TableLookupLanes(packed, full_lanes)), du8, at + i / 4 * 3);
+    }
+  }
+
   // Each pair of FP4 codes, in the low byte of its word.
   static HWY_INLINE Bytes join_nibbles(Bytes codes) { return codes | shift_pairs_right<4>(codes); }
 

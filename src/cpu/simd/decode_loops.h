@@ -39,6 +39,21 @@ HWY_INLINE Words fp8_as_float16(hn::Vec<decltype(du8_half)> codes) {
   return hn::IfThenElse(hn::RebindMask(du16, is_nan), words_of(traits(Dtype::kFloat16).nan_code), bits);
 }
 
+// Each 128 bits take the 8 bytes that hold their 6, and each word the 2 bytes that hold its code.
+template <Element kElement>
+HWY_INLINE Words fp6_as_float16(Bytes packed) {
+  alignas(kCacheLine) static constexpr uint32_t kLanes[16] = {0, 1, 0, 0, 1, 2, 0, 0, 3, 4, 0, 0, 4, 5, 0, 0};
+  const auto spread = hn::TableLookupLanes(hn::BitCast(du32, packed), hn::SetTableIndices(du32, kLanes));
+  const Bytes odd_start = hn::ShiftRight<3>(hn::Iota(du8, 0)) & bytes_of(2);
+  const Bytes pairs =
+      hn::Dup128VecFromValues(du8, 0, 0, 0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 5, 5) + odd_start;
+  const Words to_top = hn::Dup128VecFromValues(du16, 4, 16, 64, 1, 4, 16, 64, 1);
+  const Words codes = hn::BitCast(du16, hn::TableLookupBytes(hn::BitCast(du8, spread), pairs)) * to_top;
+  constexpr int kMantissaBits = traits(kElement).mantissa_bits;
+  return hn::BitCast(du16, hn::ShiftRight<kMantissaBits>(hn::BitCast(di16, codes))) &
+         words_of(0x8000 | 31 << (10 - kMantissaBits));
+}
+
 template <Element kElement, Packing kPacking>
 void widen_codes(const uint8_t* codes, int64_t count, uint16_t* float16) {
   for (int64_t col = 0; col < count; col += kWords) {
@@ -47,6 +62,8 @@ void widen_codes(const uint8_t* codes, int64_t count, uint16_t* float16) {
       const hn::Rebind<uint8_t, decltype(du32)> quarter;
       const auto pairs = hn::PromoteTo(du32, load_up_to(quarter, codes + (col >> 1), (count - col) >> 1));
       values = fp4_as_float16(hn::BitCast(du16, pairs | hn::ShiftLeft<12>(pairs)), kAsE5M2<kElement>);
+    } else if constexpr (traits(kElement).bits == 6) {
+      values = fp6_as_float16<kElement>(load_up_to(du8, codes + col / 4 * 3, (count - col) / 4 * 3));
     } else if constexpr (traits(kElement).bits == 8) {
       values = fp8_as_float16<kElement>(load_up_to(du8_half, codes + col, count - col));
     } else {
@@ -67,7 +84,7 @@ inline WidenLoop widen_loop(Element element, Packing packing) {
     } else if constexpr (e() == Element::kInt8) {
       return nullptr;  // no plan has it
     } else {
-      static_assert(e() == Element::kE4M3 || e() == Element::kE5M2);
+      static_assert(traits(e()).bits == 6 || e() == Element::kE4M3 || e() == Element::kE5M2);
       return widen_codes<e(), Packing::kAlongRow>;
     }
   });

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <vector>
@@ -68,6 +69,8 @@ class EachFormat : public testing::TestWithParam<Definition> {};
 INSTANTIATE_TEST_SUITE_P(Scales, EachFormat,
                          testing::Values(Definition{"E5M2", Element::kE5M2, 2, -14, 15, 57344},
                                          Definition{"E4M3", Element::kE4M3, 3, -6, 8, 448},
+                                         Definition{"E2M3", Element::kE2M3, 3, 0, 2, 7.5},
+                                         Definition{"E3M2", Element::kE3M2, 2, -2, 4, 28},
                                          Definition{"E2M1", Element::kE2M1, 1, 0, 2, 6},
                                          Definition{"E1M2", Element::kE1M2, 2, 0, 0, 1.75}),
                          testing::PrintToStringParamName());
@@ -90,7 +93,7 @@ TEST_P(EachFormat, ScaleRules) {
 TEST_P(EachFormat, ElementsAreRoundedOnce) {
   const Definition& d = GetParam();
   const std::vector<double> magnitudes = d.magnitudes();
-  const size_t sign = magnitudes.size() == 8 ? 0x8 : 0x80;
+  const size_t sign = std::bit_ceil(magnitudes.size());
   for (const Rounding rounding : {Rounding::kRint, Rounding::kFloor, Rounding::kAway}) {
     for (const int scale : {0, 1, 127, 254}) {
       for (const float size : finite_magnitudes()) {

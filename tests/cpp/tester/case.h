@@ -11,14 +11,14 @@
 
 namespace gatequant::test {
 
-#define GQ_TEST_CALLS(X)                                                   \
-  X(Mx, 0, kMx, "Mx")                                                      \
-  X(GluMx, 1, kGluMx, "GluMx")                                             \
-  X(GluBackwardMx, 2, kGluBackwardMx, "GluBackwardMx")                     \
-  X(GateGelu, 3, kGateGelu, "GateGelu")                                    \
-  X(GluQuant, 4, kGluQuant, "GluQuant")                                    \
-  X(Dequantize, 5, kDequantize, "Dequantize") X(Quant, 6, kQuant, "Quant") \
-      X(FakeQuant, 7, kFakeQuant, "FakeQuant")
+#define GQ_TEST_CALLS(X)                               \
+  X(Mx, 0, kMx, "Mx")                                  \
+  X(GluMx, 1, kGluMx, "GluMx")                         \
+  X(GluBackwardMx, 2, kGluBackwardMx, "GluBackwardMx") \
+  X(GateGelu, 3, kGateGelu, "GateGelu")                \
+  X(GluQuant, 4, kGluQuant, "GluQuant")                \
+  X(Dequantize, 5, kDequantize, "Dequantize")          \
+  X(Quant, 6, kQuant, "Quant") X(FakeQuant, 7, kFakeQuant, "FakeQuant")
 GQ_DEFINE_CHOICES(CallKind, GQ_TEST_CALLS)
 
 // Every choice of an enum, as the C interface takes it.
