@@ -61,8 +61,9 @@ class Arena {
   }
 
   void place(gq_mx_outputs& out) {
-    for (gq_tensor* tensor : {&out.row_data, &out.row_scales, &out.col_data, &out.col_scales,
-                              &out.padded_ends, &out.row_weight_grad}) {
+    for (gq_tensor* tensor :
+         {&out.row_data, &out.row_scales, &out.col_data, &out.col_scales, &out.padded_ends,
+          &out.row_weight_grad, &out.row_amax, &out.row_global_scale, &out.col_amax, &out.col_global_scale}) {
       *tensor = place(*tensor);
     }
   }
@@ -128,17 +129,23 @@ class Timer {
     if (c.is("variant", "gpt-oss"))
       glu_ = {glu_.stamp, GQ_SILU, GQ_GATE_INTERLEAVED, 1.702F, 7, 1, nullptr, nullptr};
     if (c.is("variant", "weighted")) glu_.row_weight = &(weights_ = factors(rows_));
-    mx_.fmt = c.word<TensorDtype>("fmt");
+    mx_.fmt = c.is("fmt", "int8") ? GQ_INT8 : c.word<Format>("fmt");
     mx_.axes = c.word<Axes>("axes");
     mx_.rounding = c.word<Rounding>("rounding");
     mx_.layout = c.word<Layout>("layout");
     mx_.group_ends = group_ends();
+    mx_.square = c.is("variant", "square");
+    mx_.hadamard = c.is("variant", "hadamard");
+    if (c.is("variant", "search")) mx_.scale_rule = GQ_SCALE_SEARCH;
+    if (c.is("variant", "row-amax")) mx_.amax_scope = GQ_AMAX_ROW;
+    if (c.is("variant", "given-amax")) mx_.amax = &(amax_ = factors(1));
+    if (mx_.rounding == GQ_ROUND_STOCHASTIC) mx_.seed = &seed_;
   }
 
   void run() {
     if (case_.is("call", "limit")) return limit();
     if (case_.is("call", "gate_gelu")) return gate_gelu();
-    if (case_.is("call", "glu_quant")) return glu_quant();
+    if (case_.is("call", "glu_quant") || case_.is("call", "quant")) return glu_quant();
     if (case_.is("call", "dequantize")) return dequantize();
     mx();
   }
@@ -197,15 +204,22 @@ class Timer {
   }
 
   void glu_quant() {
-    const gq_tensor x = values(2 * cols_);
+    const bool plain = case_.is("call", "quant");
+    const gq_tensor x = values(plain ? cols_ : 2 * cols_);
     const gq_glu_quant_options options{gq_glu_quant_defaults().stamp, mx_.fmt,
                                        case_.is("variant", "blocked") ? 128 : 0, nullptr};
     gq_tensor data;
     gq_tensor scales;
-    check(gq_glu_quant_outputs(&x, &glu_, &options, &data, &scales));
+    check(plain ? gq_quant_outputs(&x, &options, &data, &scales)
+                : gq_glu_quant_outputs(&x, &glu_, &options, &data, &scales));
     data = arena_.place(data);
     scales = arena_.place(scales);
-    report([&] { return gq_glu_quant(&x, &glu_, &options, &data, &scales, &context_); }, arena_.bytes());
+    report(
+        [&] {
+          return plain ? gq_quant(&x, &options, &data, &scales, &context_)
+                       : gq_glu_quant(&x, &glu_, &options, &data, &scales, &context_);
+        },
+        arena_.bytes());
   }
 
   void dequantize() {
@@ -216,23 +230,26 @@ class Timer {
     check(gq_mx_quant(&v, &mx_, &out, &context_));
     const gq_tensor& data = mx_.axes == GQ_AXES_ROW ? out.row_data : out.col_data;
     const gq_tensor& scales = mx_.axes == GQ_AXES_ROW ? out.row_scales : out.col_scales;
+    if (mx_.fmt == GQ_NVFP4)
+      mx_.global_scale = mx_.axes == GQ_AXES_ROW ? &out.row_global_scale : &out.col_global_scale;
     report([&] { return gq_mx_dequantize(&data, &scales, &mx_, &v, &context_); }, arena_.bytes());
   }
 
   void mx() {
     // The dual-axis operator is one setting of glu_mx_quant.
-    const bool plain = case_.is("call", "mx");
+    const bool fake = case_.is("call", "fake");
+    const bool plain = fake || case_.is("call", "mx");
     const bool backward = case_.is("call", "backward");
     const gq_tensor x = values(plain ? cols_ : 2 * cols_);
     const gq_tensor grad = values(backward ? cols_ : 0);
     gq_mx_outputs out;
-    check(plain      ? gq_mx_quant_outputs(&x, &mx_, &out)
+    check(plain      ? (fake ? gq_fake_quant_outputs : gq_mx_quant_outputs)(&x, &mx_, &out)
           : backward ? gq_glu_backward_mx_quant_outputs(&grad, &x, &glu_, &mx_, &out)
                      : gq_glu_mx_quant_outputs(&x, &glu_, &mx_, &out));
     arena_.place(out);
     report(
         [&] {
-          return plain      ? gq_mx_quant(&x, &mx_, &out, &context_)
+          return plain      ? (fake ? gq_fake_quant : gq_mx_quant)(&x, &mx_, &out, &context_)
                  : backward ? gq_glu_backward_mx_quant(&grad, &x, &glu_, &mx_, &out, &context_)
                             : gq_glu_mx_quant(&x, &glu_, &mx_, &out, &context_);
         },
@@ -246,6 +263,9 @@ class Timer {
   gq_context context_;
   gq_tensor weights_{};
   gq_tensor ends_{};
+  gq_tensor amax_{};
+  int64_t seed_value_ = 1;
+  gq_tensor seed_ = gq_vector(&seed_value_, GQ_INT64, 1);
   gq_glu_options glu_ = gq_glu_defaults();
   gq_mx_options mx_ = gq_mx_defaults();
 };

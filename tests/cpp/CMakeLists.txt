@@ -34,11 +34,12 @@ target_link_libraries(gatequant_api_call PUBLIC gatequant_internal)
 
 # These go through the shared libraries, as users do.
 gatequant_add_test(api
-  SOURCES api/aclnn_test.cc api/cpp_test.cc api/isa_test.cc api/refusal_test.cc api/tensor_test.cc
+  SOURCES api/aclnn_test.cc api/cpp_test.cc api/isa_test.cc api/refusal_test.cc api/scheme_test.cc api/tensor_test.cc
   LIBRARIES gatequant_api_call gatequant::gatequant gatequant::aclnn)
 gatequant_add_test(context SOURCES api/context_test.cc LIBRARIES gatequant_api_call gatequant::gatequant)
 gatequant_add_test(numerics
-  SOURCES numerics/activation_test.cc numerics/scale_test.cc LIBRARIES gatequant_internal)
+  SOURCES numerics/activation_test.cc numerics/block_recipe_test.cc numerics/scale_test.cc
+  LIBRARIES gatequant_internal)
 
 gatequant_add_test(memory
   SOURCES stress/heap_meter.cc stress/memory_test.cc LIBRARIES gatequant_api_call gatequant::gatequant)

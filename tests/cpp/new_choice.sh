@@ -9,7 +9,7 @@ cp -r "$root/include/gatequant" "$copy"
 
 compiles() {
   "$1" -std=c++20 -fsyntax-only -Werror=switch -I "$copy" -I "$root/src" \
-    "$root"/src/ops/{call,tensors}.cc "$root/src/reference/backend.cc" 2>/dev/null
+    "$root"/src/ops/{presets,call,tensors}.cc "$root/src/reference/backend.cc" 2>/dev/null
 }
 
 compiles "$1" || { echo "The unchanged lists must compile."; exit 1; }

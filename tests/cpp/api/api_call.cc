@@ -27,8 +27,8 @@ uint32_t draw_value(int bits, int mantissa_bits, uint64_t random) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, Op op) {
-  constexpr std::array kNames = {"GateGelu",    "DualAxis", "Mx",    "GluMx",
-                                 "GluBackward", "GluQuant", "Quant", "Dequantize"};
+  constexpr std::array kNames = {"GateGelu", "DualAxis", "Mx",        "GluMx",     "GluBackward",
+                                 "GluQuant", "Quant",    "FakeQuant", "Dequantize"};
   return out << kNames.at(static_cast<size_t>(op));
 }
 
@@ -54,6 +54,8 @@ gq_glu_options ApiCall::glu_options() const {
 gq_mx_options ApiCall::mx_options() const {
   gq_mx_options options = mx;
   options.group_ends = or_null(ends);
+  (op == Op::kDequantize ? options.global_scale : options.amax) = or_null(amax);
+  options.seed = or_null(seed);
   return options;
 }
 
@@ -77,11 +79,15 @@ gq_status ApiCall::query() {
     case Op::kGluMx: return gq_glu_mx_quant_outputs(in, &g, &m, &out);
     case Op::kGluBackward: return gq_glu_backward_mx_quant_outputs(or_null(grad), in, &g, &m, &out);
     case Op::kGluQuant: return gq_glu_quant_outputs(in, &g, &q, &out.row_data, &out.row_scales);
+    case Op::kFakeQuant: return gq_fake_quant_outputs(in, &m, &out);
     case Op::kQuant: return gq_quant_outputs(in, &q, &out.row_data, &out.row_scales);
     case Op::kDequantize: break;
   }
   gq_mx_outputs sides{};
-  const gq_status status = gq_mx_quant_outputs(in, &m, &sides);
+  gq_mx_options made_with = m;
+  made_with.global_scale = nullptr;
+  const gq_status status = gq_mx_quant_outputs(in, &made_with, &sides);
+  amax = mx.axes == GQ_AXES_COL ? sides.col_global_scale : sides.row_global_scale;
   out.row_data = mx.axes == GQ_AXES_COL ? sides.col_data : sides.row_data;
   out.row_scales = mx.axes == GQ_AXES_COL ? sides.col_scales : sides.row_scales;
   return status;
@@ -103,6 +109,7 @@ gq_status ApiCall::run(const gq_context* context) const {
     case Op::kGluMx: return gq_glu_mx_quant(in, &g, &m, &out, context);
     case Op::kGluBackward: return gq_glu_backward_mx_quant(or_null(grad), in, &g, &m, &out, context);
     case Op::kGluQuant: return gq_glu_quant(in, &g, &q, data, scales, context);
+    case Op::kFakeQuant: return gq_fake_quant(in, &m, &out, context);
     case Op::kQuant: return gq_quant(in, &q, data, scales, context);
     case Op::kDequantize: break;
   }
@@ -121,18 +128,24 @@ std::array<gq_tensor*, ApiCall::kTensors> ApiCall::tensors() {
           &out.col_scales,
           &out.padded_ends,
           &out.row_weight_grad,
-          &up};
+          &up,
+          &amax,
+          &seed,
+          &out.row_amax,
+          &out.row_global_scale,
+          &out.col_amax,
+          &out.col_global_scale};
 }
 
 bool ApiCall::writes(const gq_tensor* tensor) const {
   if (op == Op::kDequantize) return tensor == &x;
   return tensor != &x && tensor != &grad && tensor != &factors && tensor != &row_weight && tensor != &ends &&
-         tensor != &up;
+         tensor != &up && tensor != &amax && tensor != &seed;
 }
 
 void describe_inputs(ApiCall& call, int64_t rows, int64_t cols, int64_t groups) {
   const Op op = call.op;
-  const bool gated = op != Op::kMx && op != Op::kQuant && op != Op::kDequantize;
+  const bool gated = op != Op::kMx && op != Op::kQuant && op != Op::kFakeQuant && op != Op::kDequantize;
   const bool by_row = op == Op::kGateGelu || op == Op::kGluQuant || op == Op::kQuant;
   const gq_dtype dtype = call.x.dtype != 0 ? call.x.dtype : GQ_BFLOAT16;
   call.x = gq_matrix(nullptr, dtype, rows, gated ? 2 * cols : cols);
@@ -142,6 +155,9 @@ void describe_inputs(ApiCall& call, int64_t rows, int64_t cols, int64_t groups) 
   if (gated && op != Op::kGateGelu && op != Op::kDualAxis) {
     call.row_weight = gq_vector(nullptr, GQ_FLOAT32, rows);
   }
+  if (call.mx.rounding == GQ_ROUND_STOCHASTIC) call.seed = gq_vector(nullptr, GQ_INT64, 1);
+  if (op == Op::kFakeQuant) call.mx.layout = GQ_LAYOUT_PLAIN;
+  if (op == Op::kFakeQuant && call.mx.axes == GQ_AXES_BOTH) call.mx.axes = GQ_AXES_ROW;
   if (op == Op::kDequantize && call.mx.axes == GQ_AXES_BOTH) call.mx.axes = GQ_AXES_COL;
 }
 
@@ -164,12 +180,12 @@ void fill_randomly(std::span<uint8_t> bytes, gq_dtype dtype, uint64_t seed) {
   }
 }
 
-Sample::Sample(const ApiCall& settings, int64_t rows, int64_t cols, uint64_t seed) : ApiCall(settings) {
+Sample::Sample(const ApiCall& settings, int64_t rows, int64_t cols, uint64_t data_seed) : ApiCall(settings) {
   describe_inputs(*this, rows, cols, 3);
   check(query());
   for (gq_tensor* tensor : tensors()) {
     allocate(*tensor);
-    if (!writes(tensor)) fill_randomly(bytes_of(*tensor), tensor->dtype, seed++);
+    if (!writes(tensor)) fill_randomly(bytes_of(*tensor), tensor->dtype, data_seed++);
   }
   const std::array<int64_t, 3> split = {rows * 5 / 8, rows * 5 / 8, rows};
   if (ends.rank != 0) std::ranges::copy(split, static_cast<int64_t*>(ends.data));

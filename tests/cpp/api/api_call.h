@@ -10,10 +10,21 @@
 
 namespace gatequant::test {
 
-enum class Op : uint8_t { kGateGelu, kDualAxis, kMx, kGluMx, kGluBackward, kGluQuant, kQuant, kDequantize };
+enum class Op : uint8_t {
+  kGateGelu,
+  kDualAxis,
+  kMx,
+  kGluMx,
+  kGluBackward,
+  kGluQuant,
+  kQuant,
+  kFakeQuant,
+  kDequantize
+};
 
-inline constexpr std::array kOps = {Op::kGateGelu,    Op::kDualAxis, Op::kMx,    Op::kGluMx,
-                                    Op::kGluBackward, Op::kGluQuant, Op::kQuant, Op::kDequantize};
+inline constexpr std::array kOps = {Op::kGateGelu, Op::kDualAxis,    Op::kMx,
+                                    Op::kGluMx,    Op::kGluBackward, Op::kGluQuant,
+                                    Op::kQuant,    Op::kFakeQuant,   Op::kDequantize};
 
 std::ostream& operator<<(std::ostream& out, Op op);
 
@@ -26,6 +37,8 @@ struct ApiCall {
   gq_tensor row_weight{};
   gq_tensor ends{};
   gq_tensor up{};
+  gq_tensor amax{};  // dequantize's global_scale
+  gq_tensor seed{};
   gq_mx_outputs out{};  // calls with one or two quantized tensors use the row side
 
   // Without their tensors: see the functions below.
@@ -45,7 +58,7 @@ struct ApiCall {
   gq_status query();
   gq_status run(const gq_context* context = nullptr) const;
 
-  static constexpr size_t kTensors = 12;
+  static constexpr size_t kTensors = 18;
   std::array<gq_tensor*, kTensors> tensors();
   bool writes(const gq_tensor* tensor) const;
 };
@@ -72,9 +85,9 @@ using Snapshot = std::vector<std::vector<uint8_t>>;
 // A valid call, with three groups, that owns its memory. Its outputs start out poisoned.
 class Sample : public ApiCall {
  public:
-  Sample(const ApiCall& settings, int64_t rows, int64_t cols, uint64_t seed = 0);
-  explicit Sample(Op which, int64_t rows = 70, int64_t cols = 96, uint64_t seed = 0)
-      : Sample(ApiCall{which}, rows, cols, seed) {}
+  Sample(const ApiCall& settings, int64_t rows, int64_t cols, uint64_t data_seed = 0);
+  explicit Sample(Op which, int64_t rows = 70, int64_t cols = 96, uint64_t data_seed = 0)
+      : Sample(ApiCall{which}, rows, cols, data_seed) {}
   Sample(const Sample&) = delete;
   Sample& operator=(const Sample&) = delete;
 

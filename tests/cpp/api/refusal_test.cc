@@ -54,6 +54,7 @@ std::array<std::string, ApiCall::kTensors> tensor_names(Op op) {
     case Op::kGateGelu: return {"x", "", "scale", "", "", "out"};
     case Op::kDualAxis: return {"x", "", "", "", "group_index", "y1", "mx_scale1", "y2", "mx_scale2"};
     case Op::kGluQuant: return {"x", "", "smooth", "row_weight", "", "data", "scales"};
+    case Op::kFakeQuant: return {"v", "", "", "", "group_ends", "out"};
     case Op::kQuant: return {"v", "", "smooth", "", "", "data", "scales"};
     case Op::kDequantize: return {"out", "", "", "", "group_ends", "data", "scales"};
     default:
@@ -309,7 +310,9 @@ TEST(Refusal, DualAxisOptions) {
   };
   refuses("dst_type is 37", {GQ_ROUND_RINT, 0, 37, 0});
   refuses("dst_type is 4294967331", {GQ_ROUND_RINT, 0, (int64_t{1} << 32) + GQ_E5M2, 0});
-  refuses("round_mode is 3", {3, 0, GQ_E2M1, 0});
+  refuses("round_mode is stochastic", {GQ_ROUND_STOCHASTIC, 0, GQ_E2M1, 0});
+  refuses("dst_type is 64", {GQ_ROUND_RINT, 0, GQ_NVFP4, 0});
+  refuses("round_mode is 99", {99, 0, GQ_E2M1, 0});
   refuses("round_mode is floor, but e4m3", {GQ_ROUND_FLOOR, 0, GQ_E4M3, 0});
   refuses("round_mode is round, but e5m2", {GQ_ROUND_AWAY, 0, GQ_E5M2, 0});
   refuses("scale_alg is 2", {GQ_ROUND_RINT, 2, GQ_E4M3, 0});
@@ -343,7 +346,7 @@ TEST(Refusal, MxOptions) {
   expect_early_refusal(all, "fmt is 4", [](ApiCall& c) { c.mx.fmt = GQ_INT8; });
   expect_early_refusal(all, "axes is 3", [](ApiCall& c) { c.mx.axes = 3; });
   expect_early_refusal(all, "layout is 3", [](ApiCall& c) { c.mx.layout = 3; });
-  expect_early_refusal(quantizers, "scale_rule is 4", [](ApiCall& c) { c.mx.scale_rule = 4; });
+  expect_early_refusal(quantizers, "scale_rule is 99", [](ApiCall& c) { c.mx.scale_rule = 99; });
   expect_early_refusal(quantizers, "rounding is -1", [](ApiCall& c) { c.mx.rounding = -1; });
   expect_early_refusal(quantizers, "rounding is floor", [](ApiCall& c) { c.mx.rounding = GQ_ROUND_FLOOR; });
   expect_early_refusal({kDequantize}, "axes is 0", [](ApiCall& c) { c.mx.axes = GQ_AXES_BOTH; });

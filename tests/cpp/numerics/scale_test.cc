@@ -7,7 +7,7 @@
 #include <cmath>
 #include <vector>
 
-#include "numerics/scales.h"
+#include "numerics/scalar.h"
 
 namespace gatequant {
 namespace {
@@ -124,6 +124,9 @@ TEST_P(EachFormat, EveryCodeUnderEveryScale) {
 }
 
 TEST(Scales, Float32ScalesAndInt8) {
+  const auto float_scale = [](Element element, uint32_t amax) {
+    return scalar::float_scale(grid_for(element), false, bit_cast<float>(amax));
+  };
   EXPECT_EQ(float_scale(Element::kInt8, magnitude_bits(254)), 2);
   EXPECT_EQ(float_scale(Element::kE4M3, magnitude_bits(-112)), 0.25);
   EXPECT_EQ(float_scale(Element::kInt8, 0), 0);

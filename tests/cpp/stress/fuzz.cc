@@ -62,18 +62,35 @@ void expect(bool holds, const char* what) {
   std::abort();
 }
 
+// Each option is kept if the library takes it with those before it.
+void draw_scheme(ApiCall& c, Input& in) {
+  c.mx.fmt = in.one_in(3) ? GQ_NVFP4 : in.any<Format>();
+  c.mx.axes = in.any<Axes>();
+  const auto try_out = [&](auto gq_mx_options::* field, auto value) {
+    ApiCall trial = c;
+    trial.mx.*field = value;
+    describe_inputs(trial, 0, 0, 0);
+    if (trial.query() == GQ_OK) c.mx = trial.mx;
+  };
+  try_out(&gq_mx_options::layout, in.any<Layout>());
+  try_out(&gq_mx_options::rounding, in.any<Rounding>());
+  try_out(&gq_mx_options::scale_rule, in.one_in(3) ? GQ_LEFT_OUT : in.any<ScaleRule>());
+  try_out(&gq_mx_options::hadamard, in.one_in(3));
+  try_out(&gq_mx_options::square, in.one_in(4));
+  try_out(&gq_mx_options::amax_scope, in.any<AmaxScope>());
+  c.mx.first_row = in.size(1000);
+  c.mx.first_col = in.size(1000);
+}
+
 ApiCall draw_call(Input& in) {
   ApiCall c{kOps[in.below(kOps.size())]};
   c.x.dtype = in.pick({GQ_BFLOAT16, GQ_FLOAT16, c.op == Op::kDualAxis ? GQ_BFLOAT16 : GQ_FLOAT32});
-  const gq_dtype fmt = in.any<Format>();
-  const bool fp4 = traits(scheme_of(static_cast<Format>(fmt)).element).bits == 4;
-  c.dual_axis.dst_type = c.mx.fmt = fmt;
-  c.dual_axis.round_mode = c.mx.rounding = fp4 ? in.any<Rounding>() : 0;
+  c.dual_axis.dst_type = in.any<DstType>();
+  const bool fp4 = traits(static_cast<Element>(c.dual_axis.dst_type)).bits == 4;
+  c.dual_axis.round_mode = fp4 ? in.pick({GQ_ROUND_RINT, GQ_ROUND_FLOOR, GQ_ROUND_AWAY}) : 0;
   c.dual_axis.activate_left = in.one_in(2);
   c.dual_axis.scale_alg = fp4 ? 0 : in.below(2);
-  c.mx.axes = in.any<Axes>();
-  c.mx.scale_rule = in.any<ScaleRule>();
-  c.mx.layout = in.any<Layout>();
+  draw_scheme(c, in);
   c.mx.allow_unused_rows = in.one_in(2);
   c.glu.activation = in.any<Activation>();
   c.glu.gate = in.any<GateSide>();
@@ -88,11 +105,20 @@ ApiCall draw_call(Input& in) {
 
   const int64_t rows = in.size(1500);
   const int64_t cols = std::min(in.size(40'000), kMaxValues / std::max<int64_t>(rows, 1));
-  describe_inputs(c, rows, fp4 ? cols / 2 * 2 : cols, in.one_in(2) ? in.below(64) : 0);
+  const Element element = c.op == Op::kDualAxis ? static_cast<Element>(c.dual_axis.dst_type)
+                                                : scheme_of(static_cast<Format>(c.mx.fmt)).element;
+  describe_inputs(c, rows, cols - cols % codes_per_pack(element), in.one_in(2) ? in.below(64) : 0);
+  if (c.mx.fmt == GQ_NVFP4 && !c.mx.hadamard && in.one_in(3)) {
+    c.amax = gq_vector(nullptr, GQ_FLOAT32,
+                       c.mx.amax_scope == GQ_AMAX_ROW     ? rows
+                       : c.ends.rank != 0 && in.one_in(2) ? c.ends.shape[0]
+                                                          : 1);
+  }
   if (in.one_in(2)) c.ends.dtype = GQ_INT32;
   if (!in.one_in(2)) c.row_weight = {};
   if (c.op != Op::kGateGelu && !in.one_in(2)) c.factors = {};
-  const bool gated = c.op != Op::kMx && c.op != Op::kQuant && c.op != Op::kDequantize;
+  const bool gated =
+      c.op != Op::kMx && c.op != Op::kQuant && c.op != Op::kFakeQuant && c.op != Op::kDequantize;
   if (gated && c.glu.gate == GQ_GATE_LEFT && c.dual_axis.activate_left) split_into_pair(c);
   return c;
 }
@@ -116,13 +142,14 @@ void spoil(ApiCall& c, Input& in) {
     case 2: {
       int32_t& field =
           *in.pick({&t.rank, &t.dtype, &t.device.type, &t.device.index, &c.glu.activation, &c.glu.gate,
-                    &c.mx.fmt, &c.mx.axes, &c.mx.scale_rule, &c.mx.rounding, &c.mx.layout,
+                    &c.mx.fmt, &c.mx.axes, &c.mx.scale_rule, &c.mx.rounding, &c.mx.layout, &c.mx.amax_scope,
                     &c.dual_axis.round_mode, &c.gate_gelu.activation, &c.glu_quant.fmt});
       field = static_cast<int32_t>(in.near(field));
       break;
     }
     case 3: {
-      int64_t& field = *in.pick({&c.dual_axis.scale_alg, &c.dual_axis.dst_type, &c.glu_quant.block});
+      int64_t& field = *in.pick({&c.dual_axis.scale_alg, &c.dual_axis.dst_type, &c.glu_quant.block,
+                                 &c.mx.first_row, &c.mx.first_col});
       field = in.near(field);
       break;
     }
@@ -198,7 +225,7 @@ void fuzz(Input in) {
   fill_ends(c, memory[4], in, faults > 0);
   // The rest plants bytes among the inputs' values, which is where NaNs and huge values come from.
   while (!in.empty()) {
-    std::vector<uint8_t>& buffer = memory[in.pick({0, 0, 0, 1, 2, 3, 6})];
+    std::vector<uint8_t>& buffer = memory[in.pick({0, 0, 0, 1, 2, 3, 6, 12})];
     const size_t at = in.raw<uint16_t>();
     const auto bytes = in.raw<std::array<uint8_t, 2>>();
     if (buffer.size() >= 2) std::ranges::copy(bytes, &buffer[at % (buffer.size() / 2) * 2]);

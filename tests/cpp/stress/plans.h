@@ -21,6 +21,7 @@ inline Request request_of(const ApiCall& c) {
     case Op::kGluBackward: return presets::glu_backward_mx_quant(&c.grad, &c.x, &glu, &mx);
     case Op::kGluQuant: return presets::glu_quant(&c.x, &glu, &rows);
     case Op::kQuant: return presets::quant(&c.x, &rows);
+    case Op::kFakeQuant: return presets::fake_quant(&c.x, &mx);
     case Op::kDequantize: break;
   }
   return presets::mx_dequantize(&c.x, &mx);
