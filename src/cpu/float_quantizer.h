@@ -93,7 +93,9 @@ class FloatQuantizer : public BandBuffer {
             ? global_scale_for(scheme_, side.amax[amax_index(plan_, *tile_.span, tile_.row + row)])
             : GlobalScale{};
     const FloatScales found{scratch_.scales + at, scratch_.factors + at};
-    const bool careful = kernels_.scale_floats(scheme_, global, amax, count, found);
+    // No value is rounded up to 8 times its block's amax, so below this none needs saturating.
+    const float most = side.as_values ? largest(traits(values.dtype)) / 8 : FLT_MAX;
+    const bool careful = kernels_.scale_floats(scheme_, global, amax, count, most, found);
     if (scheme_.rule == ScaleRule::kSearch) kernels_.search(scheme_, global, values, axis, found);
     return careful;
   }

@@ -179,10 +179,12 @@ struct Kernels {
   void (*measure_blocks)(const Values&, int block, float* amax);
   // of each column, and of what `amax` has already;
   void (*measure_columns)(const Values&, float* amax);
-  // and of all, as magnitude_bits(), without the NaNs and infinities if `finite`.
+  // and of all, as magnitude_bits(), without the NaNs and infinities if `finite`. This reads no further than
+  // `cols`, if that is kStepValues or more.
   uint32_t (*measure_all)(const Values&, bool finite, const Prefetch&);
-  // Returns whether encoding needs care: a scale is NaN, or a product with its factor is not its quotient.
-  bool (*scale_floats)(const Scheme&, GlobalScale, const float* amax, int64_t count, const FloatScales&);
+  // Returns whether the blocks need care: a scale is NaN or tiny, or an amax is above `most`.
+  bool (*scale_floats)(const Scheme&, GlobalScale, const float* amax, int64_t count, float most,
+                       const FloatScales&);
   // Improves scales, which lie as measure_blocks() or measure_columns() leaves them.
   void (*search)(const Scheme&, GlobalScale, const Values&, Axis, const FloatScales&);
   // Of 16 rows, in place. float16 becomes float32, so the rows need room for that.

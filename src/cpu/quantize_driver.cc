@@ -35,14 +35,20 @@ void run_pass(const Kernels& kernels, const Plan& plan, bool stream, const Tiles
 }
 
 void set_global_scales(const Kernels& kernels, const Plan& plan, const Tiles& tiles, Workers& workers) {
-  workers.prepare<StripWorker<AmaxMeter>::Scratch>();  // before the first write
+  // All memory is taken before the first write.
+  workers.prepare<MatrixMeter::Scratch>();
+  std::optional<Tiles> whole_rows;
+  if (plan.given_amax == nullptr && MatrixMeter::can_run(plan))
+    whole_rows.emplace(plan.groups, MatrixMeter::tiling(plan), workers);
   const int64_t used = plan.amax_scope == AmaxScope::kRow ? tiles.last_group().end : plan.amax_count;
   for (const Side* side : {&plan.row, &plan.col}) {
     if (!side->wanted) continue;
     std::fill_n(side->amax, plan.amax_count, 0.0F);
     if (plan.given_amax != nullptr) std::copy_n(plan.given_amax, used, side->amax);
   }
-  if (plan.given_amax == nullptr) {
+  if (whole_rows) {
+    run_pass<MatrixMeter>(kernels, plan, false, *whole_rows, {}, workers);
+  } else if (plan.given_amax == nullptr) {
     Plan measuring = plan;
     measuring.row_weight_grad = nullptr;
     run_pass<StripWorker<AmaxMeter>>(kernels, measuring, false, tiles, {}, workers);

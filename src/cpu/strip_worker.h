@@ -53,9 +53,13 @@ class StripWorker {
     for (int64_t row = 0; sums_rows && tile.col == 0 && row < tile.rows; ++row)
       std::ranges::fill(scratch_.weight_sums[row], 0.0F);
     const int64_t height = left_.strip_rows();
+    // With no activation, a strip takes less time than memory needs to answer.
+    const int64_t strips_ahead = plan_.source.kind == SourceKind::kMatrix ? 3 : 1;
     for (int64_t row = 0; row < tile.rows; row += height) {
-      const Position later = row + height < tile.rows ? Position{tile.row + row + height, tile.col}
-                                                      : Position{next.row, next.col};
+      const int64_t far = row + height * strips_ahead;
+      const Position later = far < tile.rows
+                                 ? Position{tile.row + far, tile.col}
+                                 : Position{std::min(next.row + far - tile.rows, plan_.rows - 1), next.col};
       run_strip(tile, right.cols, {row, std::min(height, tile.rows - row)}, later);
     }
     for (int64_t row = 0; sums_rows && tile.col + tile.cols == left_cols(plan_) && row < tile.rows; ++row) {

@@ -17,7 +17,7 @@ class CodeWriter {
 
   // The kStepValues codes from column `col`.
   HWY_INLINE void put(const Bytes* codes, int64_t col) {
-    if (kBits == 8 || bits_ == 8) {
+    if (kBits == 8 || HWY_UNLIKELY(bits_ == 8)) {
       GQ_FOR_STEP(i, kBytes) out_.put(codes[i / kBytes], du8, col + i);
       out_.reach(col + kStepValues);
     } else {
@@ -71,7 +71,8 @@ class ValueWriter {
   HWY_INLINE ValueWriter(uint8_t* row, int64_t count, bool stream, RowWriter::Staging& staging)
       : out_(row, count * kSize, kStepValues * kSize, stream, staging) {}
 
-  template <Order kOrder = Order::kInTurn>
+  // With kExact, the dtype has every value.
+  template <Order kOrder = Order::kInTurn, bool kExact = false>
   HWY_INLINE void put(const Float& values, int64_t col) const {
     GQ_FOR_EACH(i, 2) {
       const Floats first = values.v[i];
@@ -85,7 +86,8 @@ class ValueWriter {
                                        hn::BitCast(du16_half, hn::DemoteTo(df16, first)));
         out_.put(hn::BitCast(du8, both), du8, at);
       } else {
-        out_.put(hn::BitCast(du8, nearest_bfloat16(halves_of<kOrder>(first, second))), du8, at);
+        const Halves halves = halves_of<kOrder>(first, second);
+        out_.put(hn::BitCast(du8, kExact ? halves.upper : nearest_bfloat16(halves)), du8, at);
       }
     }
   }

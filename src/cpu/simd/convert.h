@@ -16,7 +16,13 @@ inline constexpr Order kKeyOrder = kDtype == Dtype::kBfloat16 ? Order::kEvenOdd 
 template <Dtype kDtype, Order kOrder = Order::kInTurn>
 HWY_INLINE Float load(const void* row, int64_t col) {
   const auto* words = static_cast<const uint16_t*>(row) + col;
-  if constexpr (kDtype == Dtype::kFloat32) {
+  if constexpr (kDtype == Dtype::kFloat32 && kOrder == Order::kEvenOdd) {
+    Float result;
+    GQ_FOR_EACH(i, 2)
+    hn::LoadInterleaved2(df32, static_cast<const float*>(row) + col + i * kFloats, result.v[i],
+                         result.v[i + 1]);
+    return result;
+  } else if constexpr (kDtype == Dtype::kFloat32) {
     GQ_RETURN_EACH(hn::LoadU(df32, static_cast<const float*>(row) + col + i * kFloats));
   } else if constexpr (kDtype == Dtype::kFloat16) {
     GQ_RETURN_EACH(hn::PromoteTo(df32, hn::BitCast(df16, hn::LoadU(du16_half, words + i * kFloats))));
@@ -91,10 +97,14 @@ HWY_INLINE Float one_nan(const Float& values) {
   GQ_RETURN_EACH(hn::IfThenElse(hn::IsNaN(values.v[i]), hn::Set(df32, NAN), values.v[i]));
 }
 
-// encode_int8() of each.
+// encode_int8() of each. With kInRange, none is NaN or beyond int32.
+template <Order kOrder = Order::kInTurn, bool kInRange = false>
 HWY_INLINE Bytes to_int8(const Float& values) {
-  return saturate_to_int8(round_for_int8(values.v[0]), round_for_int8(values.v[1]),
-                          round_for_int8(values.v[2]), round_for_int8(values.v[3]));
+  const Ints a = round_for_int8<kInRange>(values.v[0]);
+  const Ints b = round_for_int8<kInRange>(values.v[1]);
+  const Ints c = round_for_int8<kInRange>(values.v[2]);
+  const Ints d = round_for_int8<kInRange>(values.v[3]);
+  return kOrder == Order::kInTurn ? saturate_to_int8(a, b, c, d) : saturate_pairs_to_int8(a, b, c, d);
 }
 
 }  // namespace gatequant::cpu::HWY_NAMESPACE

@@ -30,6 +30,8 @@ inline Path path_for(const Scheme& scheme, const FloatJob& job) {
 template <Dtype kDtype, Path kPath>
 class ScaledRow {
  public:
+  static constexpr Order kOrder = kKeyOrder<kDtype>;
+
   HWY_INLINE ScaledRow(const Scheme& scheme, const FloatJob& job, int64_t row, RandomRow& random)
       : values_(job.values.lines.line(row)),
         scales_(job.scales.scales + row * job.scale_pitch),
@@ -47,7 +49,7 @@ class ScaledRow {
   HWY_INLINE Float scales(int64_t col) const { return for_each_value(scales_, col); }
 
   HWY_INLINE Float scaled(int64_t col) const {
-    const Float values = load<kDtype>(values_, col);
+    const Float values = load<kDtype, kOrder>(values_, col);
     if (!divides_) return scaled_by(rounding_, values, for_each_value(factors_, col));
     // Under a scale of 0 this is twice the value, which is as good as a zero either way.
     if constexpr (kPath == Path::kDivide)
@@ -58,16 +60,24 @@ class ScaledRow {
 
   HWY_INLINE Float snapped(const Grid& grid, int64_t col) const {
     const Float v = scaled(col);
-    const Float elements = snap(grid, rounding_, v, rounding_ == Rounding::kStochastic ? random_.at(col) : v);
+    const Float elements =
+        snap(grid, rounding_, v, rounding_ == Rounding::kStochastic ? random_.template at<kOrder>(col) : v);
     if constexpr (kPath != Path::kGeneral) return elements;
     GQ_RETURN_EACH(hn::IfThenElse(hn::IsNaN(v.v[i]), v.v[i], elements.v[i]));
   }
 
  private:
   HWY_INLINE Float for_each_value(const float* of_blocks, int64_t col) const {
-    if (shift_ == 0) return load<Dtype::kFloat32>(of_blocks, col);
+    if (HWY_UNLIKELY(shift_ == 0)) return load<Dtype::kFloat32, kOrder>(of_blocks, col);
     if constexpr (kPath == Path::kDivide) return splat(of_blocks[col >> shift_]);  // its blocks are long
-    GQ_RETURN_EACH(hn::Set(df32, of_blocks[(col + i * kFloats) >> shift_]));
+    const auto at = [&](int64_t vector)
+                        GQ_STEP { return hn::Set(df32, of_blocks[(col + vector * kFloats) >> shift_]); };
+    if constexpr (kOrder == Order::kInTurn) {
+      GQ_RETURN_EACH(at(i));
+    }
+    // An even and an odd vector span the same columns, which may be two blocks.
+    GQ_RETURN_EACH(2 * kFloats > kTwoLevelBlock ? hn::ConcatUpperLower(df32, at(i | 1), at(i & 2))
+                                                : at(i & 2));
   }
 
   const uint8_t* values_;
@@ -81,14 +91,15 @@ class ScaledRow {
 
 template <Element kElement, Dtype kDtype, Path kPath>
 HWY_INLINE Bytes codes_at(const ScaledRow<kDtype, kPath>& row, const Grid& grid, int64_t col) {
+  constexpr Order kOrder = kKeyOrder<kDtype>;
   if constexpr (kElement == Element::kInt8) {
-    return to_int8(row.scaled(col));
+    return to_int8<kOrder, kPath == Path::kDivide>(row.scaled(col));
   } else {
     using E = Encoder<kElement, Rounding::kRint>;
     constexpr bool kSnaps = kPath == Path::kStochasticMultiply || kPath == Path::kGeneral;
     const Float values = kSnaps ? row.snapped(grid, col) : row.scaled(col);
-    const Halves first = halves_of<Order::kInTurn>(values.v[0], values.v[1]);
-    const Halves second = halves_of<Order::kInTurn>(values.v[2], values.v[3]);
+    const Halves first = halves_of<kOrder>(values.v[0], values.v[1]);
+    const Halves second = halves_of<kOrder>(values.v[2], values.v[3]);
     const Fields fields =
         kSnaps ? fields_of(first.upper, second.upper) : fields_of(sticky_keys(first), sticky_keys(second));
     const Bytes codes = E::encode_scaled(fields);
@@ -133,12 +144,15 @@ void requantize(const Scheme& shared_scheme, const FloatJob& shared_job) {
     for (int64_t col = 0; col < job.values.cols; col += kStepValues) {
       prefetcher.step();
       GQ_FOR_STEP(i, kBatch) {
-        Float values = in.snapped(grid, col + i) * in.scales(col + i);
-        if (job.global_scales != nullptr) values = values * splat(global);
-        const float bound = largest(traits(kDtype));
-        out.put(
-            kPath == Path::kGeneral ? one_nan(clamp(values, bound)) : clamp_magnitude(values, splat(bound)),
-            col + i);
+        constexpr Order kOrder = kKeyOrder<kDtype>;
+        const Float values = in.snapped(grid, col + i) * in.scales(col + i);
+        if constexpr (kPath == Path::kGeneral) {
+          out.template put<kOrder>(one_nan(clamp(values * splat(global), largest(traits(kDtype)))), col + i);
+        } else if (scheme.scale == ScaleKind::kPowerOfTwo) {
+          out.template put<kOrder, true>(values, col + i);
+        } else {
+          out.template put<kOrder>(kPath == Path::kDivide ? values : values * splat(global), col + i);
+        }
       }
       out.reach(col + kStepValues);
     }

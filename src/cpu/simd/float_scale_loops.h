@@ -10,21 +10,24 @@ HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
 
 inline bool scale_floats(const Scheme& shared_scheme, GlobalScale global, const float* amax, int64_t count,
-                         const FloatScales& shared_out) {
+                         float most, const FloatScales& shared_out) {
   const Scheme scheme = shared_scheme;
   const FloatScales out = shared_out;
   if (scheme.scale == ScaleKind::kPowerOfTwo) {
     // The compiler makes vector code of this.
     const uint32_t carry = scale_carry(scheme.element, scheme.rule);
     const int emax = traits(scheme.element).emax();
+    constexpr uint32_t kLeastOrdinary = 40 << 23;  // far enough up that no block's result is subnormal
     uint32_t highest = 0;
+    uint32_t lowest = UINT32_MAX;  // less one, so that zeros do not count
     for (int64_t i = 0, end = pad_to(count, kBatch); i < end; ++i) {
       const uint32_t byte = scale_byte(bit_cast<uint32_t>(amax[i]), carry, emax);
       out.scales[i] = bit_cast<float>(scale_bits(byte));
       out.factors[i] = bit_cast<float>(scale_bits((2 * kScaleBias - byte) & 0xFF));
-      highest = greater(highest, byte);
+      highest = greater(highest, bit_cast<uint32_t>(amax[i]));
+      lowest = lesser(lowest, bit_cast<uint32_t>(amax[i]) - 1);
     }
-    return highest == kNanScale;
+    return highest > bit_cast<uint32_t>(most) || lowest < kLeastOrdinary;
   }
   const bool two_level = scheme.scale == ScaleKind::kTwoLevel;
   const Grid grid = grid_for(scheme.element);
@@ -37,6 +40,7 @@ inline bool scale_floats(const Scheme& shared_scheme, GlobalScale global, const 
     store(scales, out.scales + at);
     store(two_level ? factor_for(global, scales) : splat(1) / divisors, out.factors + at);
     GQ_FOR_EACH(i, 1) {
+      safe = hn::And(safe, sizes.v[i] <= hn::Set(df32, most));
       safe = hn::And(safe, hn::And(divisors.v[i] >= hn::Set(df32, kLeastSafeDivisor),
                                    divisors.v[i] <= hn::Set(df32, kMostSafeDivisor)));
     }

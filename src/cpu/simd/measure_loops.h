@@ -112,7 +112,9 @@ uint32_t measure_all_as(const Values& shared_values, const Prefetch& ahead) {
   for (int64_t row = 0; row < values.rows; ++row) {
     const uint8_t* line = values.lines.line(row);
     Prefetcher prefetcher(ahead, row);
-    for (int64_t col = 0; col < values.cols; col += kStepValues) {
+    const int64_t last = greater<int64_t>(values.cols - kStepValues, 0);
+    for (int64_t start = 0; start < values.cols; start += kStepValues) {
+      const int64_t col = lesser(start, last);
       prefetcher.step();
       if constexpr (kFinite) {
         GQ_FOR_STEP(i, M::kLanes)

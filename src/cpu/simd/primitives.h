@@ -107,9 +107,10 @@ HWY_INLINE Floats clamp_magnitude(Floats v, Floats bound) {
 }
 
 // The nearest integer, or something beyond int8's range on the right side of it. NaN gives 0.
+template <bool kInRange>
 HWY_INLINE Ints round_for_int8(Floats v) {
 #if HWY_ARCH_X86
-  const Floats capped = hn::IfThenElseZero(hn::Eq(v, v), hn::Min(v, hn::Set(df32, 128)));
+  const Floats capped = kInRange ? v : hn::IfThenElseZero(hn::Eq(v, v), hn::Min(v, hn::Set(df32, 128)));
 #if GQ_AVX512
   return {_mm512_cvtps_epi32(capped.raw)};
 #else
@@ -133,6 +134,23 @@ HWY_INLINE Bytes saturate_to_int8(Ints a, Ints b, Ints c, Ints d) {
 #else
   return hn::BitCast(
       du8, hn::OrderedDemote2To(di8, hn::OrderedDemote2To(di16, a, b), hn::OrderedDemote2To(di16, c, d)));
+#endif
+}
+
+// The same where a and b, and c and d, are even and odd columns.
+HWY_INLINE Bytes saturate_pairs_to_int8(Ints a, Ints b, Ints c, Ints d) {
+#if HWY_ARCH_X86
+  const auto packed =
+      hn::ReorderDemote2To(di8, hn::ReorderDemote2To(di16, a, b), hn::ReorderDemote2To(di16, c, d));
+  const Bytes zip = hn::Dup128VecFromValues(du8, 0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15);
+  const hn::ScalableTag<uint64_t> d64;
+  const auto eights = hn::BitCast(d64, hn::TableLookupBytes(hn::BitCast(du8, packed), zip));
+  alignas(kCacheLine) static constexpr uint64_t kEvenThenOdd[2][8] = {{0, 2, 1, 3}, {0, 2, 4, 6, 1, 3, 5, 7}};
+  return hn::BitCast(du8,
+                     hn::TableLookupLanes(eights, hn::SetTableIndices(d64, kEvenThenOdd[GQ_AVX512 ? 1 : 0])));
+#else
+  return saturate_to_int8(hn::InterleaveLower(di32, a, b), hn::InterleaveUpper(di32, a, b),
+                          hn::InterleaveLower(di32, c, d), hn::InterleaveUpper(di32, c, d));
 #endif
 }
 

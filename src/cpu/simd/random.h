@@ -1,7 +1,7 @@
 // The random bytes of stochastic rounding.
 #pragma once
 
-#include "cpu/simd/batch.h"
+#include "cpu/simd/convert.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
@@ -41,10 +41,20 @@ class RandomRow {
     }
   }
 
+  template <Order kOrder>
   HWY_INLINE Float at(int64_t col) const {
-    const hn::Rebind<uint8_t, decltype(di32)> quarter;
-    GQ_RETURN_EACH(
-        hn::ConvertTo(df32, hn::PromoteTo(di32, hn::LoadU(quarter, bytes_ + skipped_ + col + i * kFloats))));
+    const uint8_t* first = bytes_ + skipped_ + col;
+    if constexpr (kOrder == Order::kInTurn) {
+      const hn::Rebind<uint8_t, decltype(di32)> quarter;
+      GQ_RETURN_EACH(hn::ConvertTo(df32, hn::PromoteTo(di32, hn::LoadU(quarter, first + i * kFloats))));
+    }
+    Float result;
+    GQ_FOR_EACH(i, 2) {
+      const Ints pairs = hn::BitCast(di32, hn::PromoteTo(du16, hn::LoadU(du8_half, first + i * kFloats)));
+      result.v[i] = hn::ConvertTo(df32, pairs & hn::Set(di32, 0xFF));
+      result.v[i + 1] = hn::ConvertTo(df32, hn::ShiftRight<16>(pairs));
+    }
+    return result;
   }
 
  private:

@@ -98,7 +98,10 @@ class Prefetcher {
       : next_(ahead.rows.line(row)), bytes_(ahead.bytes) {}
 
   HWY_INLINE void step() {
-    prefetch(next_, bytes_);
+    // Not a loop, whose taken branches would slow the lighter steps. A step has at most 4 lines.
+    if (HWY_LIKELY(bytes_ > 0)) prefetch(next_, kCacheLine);
+    if (HWY_LIKELY(bytes_ > kCacheLine)) prefetch(next_ + kCacheLine, kCacheLine);
+    if (HWY_UNLIKELY(bytes_ > 2 * kCacheLine)) prefetch(next_ + 2 * kCacheLine, 2 * kCacheLine);
     next_ += bytes_;
   }
 
