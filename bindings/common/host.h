@@ -37,7 +37,8 @@ using Out = std::optional<std::span<const Array>>;
 class Host {
  public:
   // Memory aligned to 64 bytes: the next result, or else memory that lasts until the call ends.
-  virtual void* allocate(const gq_tensor& described, bool is_result) = 0;
+  // The host's array is row-major with the shape `unfolded`, unless that is empty.
+  virtual void* allocate(const gq_tensor& described, bool is_result, std::span<const int64_t> unfolded) = 0;
   // Called once, when all memory is allocated and the work begins.
   virtual gq_context begin_work(gq_device device) = 0;
   // Fills `dense` from an array of any strides, in row-major order. This one is for the CPU.

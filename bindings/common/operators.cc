@@ -31,6 +31,15 @@ Fields operator+(Fields first, const Fields& second) {
   return first;
 }
 
+// The library takes a seed as a tensor.
+const gq_mx_options* seeded(Options& options) {
+  if (options.seed_value) {
+    require(options.mx.seed == nullptr, "seed", " is given twice: as a tensor, and as seed_value");
+    options.mx.seed = &(options.seed = gq_vector(&*options.seed_value, GQ_INT64, 1));
+  }
+  return &options.mx;
+}
+
 std::array<Operator, kOperatorCount> make_operators() {
   const Fields v{{kFoldedRows, "v", "", GQ_AT(x)}};
   const Fields x{{kFoldedRows, "x", "", GQ_AT(x)}};
@@ -39,6 +48,22 @@ std::array<Operator, kOperatorCount> make_operators() {
   const Field fmt{kText, "fmt", "'e4m3'", GQ_AT(mx.fmt), words_for<Format>()};
   const Field layout{kText, "layout", "'plain'", GQ_AT(mx.layout), words_for<Layout>()};
   const Field unused_rows = appended({kFlag, "allow_unused_rows", "False", GQ_AT(mx.allow_unused_rows)});
+  const Field axis{kText, "axis", "'row'", GQ_AT(mx.axes), {{"row", GQ_AXES_ROW}, {"col", GQ_AXES_COL}}};
+  const Field scale_rule{kText, "scale_rule", "None", GQ_AT(mx.scale_rule), words_for<ScaleRule>()};
+  const Field rounding{kText, "rounding", "'rint'", GQ_AT(mx.rounding), words_for<Rounding>()};
+  const Fields blocks{
+      appended({kFlag, "square", "False", GQ_AT(mx.square)}),
+      appended({kFlag, "hadamard", "False", GQ_AT(mx.hadamard)}),
+      appended({kText, "amax_scope", "'tensor'", GQ_AT(mx.amax_scope), words_for<AmaxScope>()}),
+  };
+  const Fields recipe = blocks + Fields{
+                                     appended({kFlat, "amax", "None", GQ_AT(mx.amax)}),
+                                     appended({kFlat, "seed", "None", GQ_AT(mx.seed)}),
+                                     appended({kSize, "seed_value", "None", GQ_AT(seed_value)}),
+                                     appended({kSize, "first_row", "0", GQ_AT(mx.first_row)}),
+                                     appended({kSize, "first_col", "0", GQ_AT(mx.first_col)}),
+                                 };
+  const Fields global_scale{appended({kFlat, "global_scale", "None", GQ_AT(mx.global_scale)})};
 
   const Fields gate_gelu{
       {kDense, "scale", "", GQ_AT(scale)},
@@ -51,13 +76,15 @@ std::array<Operator, kOperatorCount> make_operators() {
        {{"tanh", GQ_GELU_TANH}, {"none", GQ_GELU}}},
       appended({kFoldedRows, "up", "None", GQ_AT(gate_gelu.up)}),
   };
+  const std::vector<Word> ascend_roundings{
+      {"rint", GQ_ROUND_RINT}, {"floor", GQ_ROUND_FLOOR}, {"round", GQ_ROUND_AWAY}};
   const Fields dual_axis{
       {kRows, "x", "", GQ_AT(x)},
       {kDense, "group_index", "None", GQ_AT(mx.group_ends)},
       {kFlag, "activate_left", "True", GQ_AT(dual_axis.activate_left)},
-      {kText, "round_mode", "'rint'", GQ_AT(dual_axis.round_mode), words_for<Rounding>()},
+      {kText, "round_mode", "'rint'", GQ_AT(dual_axis.round_mode), ascend_roundings},
       {kInteger, "scale_alg", "0", GQ_AT(dual_axis.scale_alg)},
-      {kInteger, "dst_type", "35", GQ_AT(dual_axis.dst_type)},
+      {kInteger, "dst_type", "35", GQ_AT(dual_axis.dst_type), words_for<DstType>()},
       {kReal, "max_dtype_value", "0.0", GQ_AT(dual_axis.max_dtype_value)},
       appended({kRows, "up", "None", GQ_AT(dual_axis.up)}),
   };
@@ -70,15 +97,9 @@ std::array<Operator, kOperatorCount> make_operators() {
       {kFlat, "row_weight", "None", GQ_AT(glu.row_weight)},
       appended({kFoldedRows, "up", "None", GQ_AT(glu.up)}),
   };
-  const Fields mx{
-      fmt,
-      {kText, "axes", "'both'", GQ_AT(mx.axes), words_for<Axes>()},
-      {kText, "scale_rule", "'rceil'", GQ_AT(mx.scale_rule), words_for<ScaleRule>()},
-      {kText, "rounding", "'rint'", GQ_AT(mx.rounding), words_for<Rounding>()},
-      layout,
-      group_ends,
-      unused_rows,
-  };
+  const Field axes{kText, "axes", "'both'", GQ_AT(mx.axes), words_for<Axes>()};
+  const Fields mx = Fields{fmt, axes, scale_rule, rounding, layout, group_ends, unused_rows} + recipe;
+  const Fields fake = Fields{fmt, axis, scale_rule, rounding, group_ends, unused_rows} + recipe;
   const Fields row{
       {kText, "fmt", "'int8'", GQ_AT(row.fmt), {{"int8", GQ_INT8}, {"e4m3", GQ_E4M3}}},
       {kInteger, "block", "None", GQ_AT(row.block)},
@@ -90,7 +111,7 @@ std::array<Operator, kOperatorCount> make_operators() {
       {kSize, "rows", "", GQ_AT(values.shape[0])},
       {kSize, "cols", "", GQ_AT(values.shape[1])},
       fmt,
-      {kText, "axis", "'row'", GQ_AT(mx.axes), {{"row", GQ_AXES_ROW}, {"col", GQ_AXES_COL}}},
+      axis,
       layout,
       group_ends,
       {kText, "dtype", "'float32'", GQ_AT(values.dtype), words_for<Dtype>()},
@@ -98,21 +119,23 @@ std::array<Operator, kOperatorCount> make_operators() {
   };
 
   using namespace presets;
-  using O = const Options&;
+  using O = Options&;
   return {{
       {"gate_gelu_quant", x + gate_gelu, "Tensor",
        [](O o) { return gate_gelu_quant(o.x, o.scale, &o.gate_gelu); }},
       {"swiglu_mx_quant_with_dual_axis", dual_axis,
        "(Tensor y1, Tensor mx_scale1, Tensor y2, Tensor mx_scale2)",
        [](O o) { return swiglu_mx_quant_with_dual_axis(o.x, o.mx.group_ends, &o.dual_axis); }},
-      {"mx_quant", v + mx, "Tensor[]", [](O o) { return mx_quant(o.x, &o.mx); }},
-      {"glu_mx_quant", x + glu + mx, "Tensor[]", [](O o) { return glu_mx_quant(o.x, &o.glu, &o.mx); }},
+      {"mx_quant", v + mx, "Tensor[]", [](O o) { return mx_quant(o.x, seeded(o)); }},
+      {"glu_mx_quant", x + glu + mx, "Tensor[]", [](O o) { return glu_mx_quant(o.x, &o.glu, seeded(o)); }},
       {"glu_backward_mx_quant", grad + x + glu + mx, "Tensor[]",
-       [](O o) { return glu_backward_mx_quant(o.grad, o.x, &o.glu, &o.mx); }},
+       [](O o) { return glu_backward_mx_quant(o.grad, o.x, &o.glu, seeded(o)); }},
       {"glu_quant", x + glu + row, "(Tensor data, Tensor scales)",
        [](O o) { return glu_quant(o.x, &o.glu, &o.row); }},
       {"quant", v + row, "(Tensor data, Tensor scales)", [](O o) { return quant(o.x, &o.row); }},
-      {"mx_dequantize", side, "Tensor", [](O o) { return mx_dequantize(&o.values, &o.mx); }},
+      {"fake_quant", v + fake, "Tensor", [](O o) { return fake_quant(o.x, seeded(o)); }},
+      {"mx_dequantize", side + blocks + global_scale, "Tensor",
+       [](O o) { return mx_dequantize(&o.values, &o.mx); }},
   }};
 }
 
@@ -135,7 +158,7 @@ void Field::set(Options& options, const Value& value, const gq_tensor* tensor) c
       *to = static_cast<To>(from);
     }
   };
-  std::visit(assign, place(options), value);
+  if (value.index() > 0) std::visit(assign, place(options), value);
 }
 
 // Never destroyed, since a daemon thread may be in a call when the process exits.

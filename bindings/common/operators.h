@@ -18,6 +18,8 @@ struct Options {
   gq_glu_options glu = gq_glu_defaults();
   gq_mx_options mx = gq_mx_defaults();
   gq_glu_quant_options row = gq_glu_quant_defaults();
+  std::optional<int64_t> seed_value;
+  gq_tensor seed{};  // a view of it
   // For mx_dequantize alone.
   const gq_tensor* data = nullptr;
   const gq_tensor* scales = nullptr;
@@ -44,7 +46,8 @@ struct Word {
 
 // One argument: it gives the schema its entry, and says which option the value goes to.
 struct Field {
-  using Place = std::variant<const gq_tensor**, bool*, int32_t*, int64_t*, float*, double*>;
+  using Place =
+      std::variant<const gq_tensor**, bool*, int32_t*, int64_t*, std::optional<int64_t>*, float*, double*>;
 
   Kind kind;
   const char* name;
@@ -64,13 +67,13 @@ struct Operator {
   const char* name;
   std::vector<Field> fields;
   std::string_view returns;  // in torch's schema language
-  Request (*preset)(const Options& options);
+  Request (*preset)(Options& options);
 
-  // `arguments` has a value for each field.
+  // `arguments` has a value for each field. None gives its default.
   void run(Host& host, std::span<const Value> arguments, Out out) const;
 };
 
-inline constexpr size_t kOperatorCount = 8;
+inline constexpr size_t kOperatorCount = 9;
 
 const std::array<Operator, kOperatorCount>& operators();
 

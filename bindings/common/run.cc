@@ -59,8 +59,8 @@ bool view_as(Kind kind, const Array& array, gq_tensor& tensor) {
 
 std::string listed(std::span<const int64_t> sizes) {
   std::string text;
-  for (const int64_t size : sizes) text += (text.empty() ? "[" : ", ") + std::to_string(size);
-  return text + "]";
+  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
 }
 
 // Large fresh memory is otherwise faulted in 4 KiB at a time, which takes longer than computing it.
@@ -81,6 +81,7 @@ struct Operand {
   Kind kind = Kind::kDense;
   bool copied = false;
   gq_tensor tensor{};
+  std::array<int64_t, 4> transposed{};  // the shape and strides of `array`, if it is to be column-major
 };
 
 class HostCall {
@@ -116,7 +117,11 @@ class HostCall {
     ByRole<const gq_tensor*> outputs;
     for (const auto& [role, word, field] : kChoices<Role>) {
       fresh[role] = call.describe(role);
-      if (fresh[role].rank > 0) outputs[role] = provide(request_.names->output(role), fresh[role]);
+      if (fresh[role].rank == 0) continue;
+      // fake_quant's one result is its values.
+      const bool is_result = !request_.as_values || role == Role::kRowData || role == Role::kColData;
+      if (!is_result) allocate(fresh[role], false);
+      outputs[role] = is_result ? provide(request_.names->output(role), fresh[role]) : &fresh[role];
     }
     const gq_context context = begin_work(call.device());
     gatequant::run(call.plan(outputs), call.device(), &context);
@@ -126,13 +131,9 @@ class HostCall {
     Operand& data = operands_[0];
     Operand& scales = operands_[1];
     const SideLayout side = side_layout(request_, request_.axes == Axes::kRow ? Axis::kRow : Axis::kCol);
-    const bool transposed = side.column_major && data.array.shape.size() == 2;
-    if (transposed) transpose(data.array);
-    for (Operand& operand : operands_) read(operand);
-    if (transposed) {
-      std::swap(data.tensor.shape[0], data.tensor.shape[1]);
-      std::swap(data.tensor.strides[0], data.tensor.strides[1]);
-    }
+    read(data, side.column_major);
+    read(scales, scales_shape<int64_t>(request_.scheme, side, 0, 0, std::nullopt).column_major);
+    for (Operand& operand : std::span(operands_).subspan(2)) read(operand);
     if (data.tensor.dtype == kUint8) data.tensor.dtype = static_cast<gq_dtype>(request_.scheme.element);
     if (scales.tensor.dtype == kUint8 && element_bytes(scale_dtype(request_.scheme.scale)) == 1) {
       scales.tensor.dtype = scale_dtype(request_.scheme.scale);
@@ -149,10 +150,15 @@ class HostCall {
     gatequant::run(Call::plan_dequantize(request_, &data.tensor, &scales.tensor), wanted.device, &context);
   }
 
-  void transpose(Array& matrix) {
-    transposed_ = {matrix.shape[1], matrix.shape[0], matrix.strides[1], matrix.strides[0]};
-    matrix.shape = {transposed_.data(), 2};
-    matrix.strides = &transposed_[2];
+  void read(Operand& operand, bool column_major) {
+    Array& matrix = operand.array;
+    if (!column_major || matrix.shape.size() != 2) return read(operand);
+    operand.transposed = {matrix.shape[1], matrix.shape[0], matrix.strides[1], matrix.strides[0]};
+    matrix.shape = {operand.transposed.data(), 2};
+    matrix.strides = &operand.transposed[2];
+    read(operand);
+    std::swap(operand.tensor.shape[0], operand.tensor.shape[1]);
+    std::swap(operand.tensor.strides[0], operand.tensor.strides[1]);
   }
 
   // A copy is only allocated here. It is filled when the work begins.
@@ -187,21 +193,28 @@ class HostCall {
     }
   }
 
-  void allocate(gq_tensor& described, bool is_result) {
-    described.data = host_.allocate(described, is_result);
+  void allocate(gq_tensor& described, bool is_result, std::span<const int64_t> unfolded = {}) {
+    described.data = host_.allocate(described, is_result, unfolded);
     prefer_huge_pages(described);
   }
 
   // The next output: the caller's, or else new. begin_work() refuses an `out` that is too short.
   const gq_tensor* provide(const char* name, gq_tensor& described) {
     const size_t index = outputs_++;
-    if (!out_) allocate(described, true);
+    const auto unfolded = request_.as_values ? operands_[0].array.shape : std::span<const int64_t>();
+    if (!out_) allocate(described, true, unfolded);
     if (!out_ || index >= out_->size()) return &described;
     const Array& array = (*out_)[index];
     require(array.dtype == kForeign || is_aligned(array), "out", '[', index,
             "] is misaligned, but its address and ", "strides must be multiples of ", array.item_bytes,
             " bytes");
     gq_tensor& tensor = operands_.emplace_back(name, array).tensor = as_it_is(array);
+    if (!unfolded.empty()) {
+      require(std::ranges::equal(array.shape, unfolded), "out", " has shape ", listed(array.shape),
+              ", but must have shape ", listed(unfolded));
+      require(view_as(Kind::kFoldedRows, array, tensor), "out",
+              " has strides that do not make it rows of a matrix");
+    }
     const Choice<Element>* element = find_choice<Element>(described.dtype);
     if (tensor.dtype == kUint8 && element != nullptr && traits(element->value).bits < 8)
       tensor.dtype = described.dtype;
@@ -225,7 +238,6 @@ class HostCall {
   Request request_{};
   std::vector<Operand> operands_;
   size_t outputs_ = 0;
-  std::array<int64_t, 4> transposed_{};  // the shape and strides of column-major data
   // Of the first argument that has several, without those of size 1.
   std::vector<int64_t> leading_;
   const char* leading_owner_ = nullptr;

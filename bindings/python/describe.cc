@@ -40,13 +40,15 @@ void append(nb::list& outputs, const char* role, const OutputShape<Size>& shape)
 // What a part's length along `cut` must be a multiple of for its outputs to be slices of the whole matrix's,
 // or 0 if no length will do. Cutting along Axis::kRow divides the columns.
 int64_t part_unit(const Request& request, Axis cut) {
-  int64_t unit = cut == Axis::kRow ? values_per_byte(request.scheme.element) : 1;
+  int64_t unit = cut == Axis::kRow ? codes_per_pack(request.scheme.element) : 1;
   for (const Axis axis : {Axis::kRow, Axis::kCol}) {
     if (!wants(request.axes, axis) || scale_dtype(request.scheme.scale) == 0) continue;
     const SideLayout side = side_layout(request, axis);
-    if (side.scale_order == ScaleOrder::kSwizzled) {
+    if (side.packs_groups) {
+      unit = 0;
+    } else if (side.scale_order == ScaleOrder::kSwizzled) {
       unit = std::lcm(unit, axis == cut || request.group_ends != nullptr ? 0 : kSwizzleLines);
-    } else if (axis == cut) {
+    } else if (axis == cut || request.scheme.square) {
       unit =
           std::lcm(unit, request.scheme.block == kWholeRow ? 0 : request.scheme.block * side.block_multiple);
     }
@@ -61,8 +63,12 @@ nb::tuple describe_call(const Operator& op, const nb::dict& arguments) {
   const gq_tensor stand_in{};
   for (const Field& field : op.fields) {
     const nb::object value = arguments.attr("get")(field.name);
-    if (value.is_none() || field.kind == Kind::kSize) continue;
-    field.set(options, field.is_array() ? Array{} : scalar_from(field, value), &stand_in);
+    if (value.is_none()) continue;
+    field.set(options,
+              field.is_array()            ? Array{}
+              : field.kind == Kind::kSize ? int64_t{0}
+                                          : scalar_from(field, value),
+              &stand_in);
   }
   const Request request = op.preset(options);
 
@@ -79,10 +85,17 @@ nb::tuple describe_call(const Operator& op, const nb::dict& arguments) {
     const Size width(x.attr("shape")[nb::int_(-1)]);
     rows = count_of(x, 1);
     cols = result_cols(request, width) / (request.grad != nullptr ? 2 : 1);
-    std::optional<Size> groups;
-    if (request.group_ends != nullptr) groups = count_of(arguments[request.names->group_ends], 0);
-    const auto shapes = output_shapes(request, rows, width, groups);
+    InputSizes<Size> sizes{GQ_FLOAT32, rows, width, std::nullopt, std::nullopt};
+    if (request.group_ends != nullptr) sizes.groups = count_of(arguments[request.names->group_ends], 0);
+    if (request.amax != nullptr) sizes.given_amaxes = count_of(arguments["amax"], 0);
+    const auto shapes = output_shapes(request, sizes);
     for (const auto& [role, word, field] : kChoices<Role>) append(outputs, word, shapes[role]);
+  }
+  if (request.as_values) {
+    const nb::object v = arguments[request.names->x];
+    outputs.clear();
+    outputs.append(nb::make_tuple("like_v", v.attr("dtype").attr("__str__")().attr("removeprefix")("torch."),
+                                  nb::list(v.attr("shape")), false));
   }
   const bool swizzled = side_layout(request, Axis::kRow).scale_order == ScaleOrder::kSwizzled;
   return nb::make_tuple(outputs, rows.number, cols.number, part_unit(request, Axis::kCol),

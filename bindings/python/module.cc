@@ -60,7 +60,7 @@ nb::object run_on_torch(const Operator& op, const nb::tuple& arguments, nb::hand
     for (const nb::handle tensor : nb::borrow<nb::list>(out)) check_tensor("out", tensor);
     arrays.push_back(out.ptr());
   }
-  for (size_t i = 0; i < values.size(); ++i) {
+  for (size_t i = 0; i < std::min(values.size(), arguments.size()); ++i) {
     const Field& field = op.fields[i];
     const nb::handle value = arguments[i];
     if (field.is_array()) arrays.push_back(value.ptr());
@@ -114,7 +114,7 @@ void define_module(nb::module_& module) {
   const nb::dict by_name;
   for (const Operator& op : operators()) by_name[op.name] = nb::cast(&op, nb::rv_policy::reference);
   module.attr("operators") = by_name;
-  module.attr("mx_formats") = by_name["mx_quant"].attr("words")("fmt");
+  module.attr("mx_formats") = by_name["swiglu_mx_quant_with_dual_axis"].attr("words")("dst_type");
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ namespace {
 static_assert(sizeof(npy_intp) == sizeof(int64_t));
 
 constexpr npy_intp kAlignment = 64;
+constexpr npy_intp kLeastBuffer = 1000;  // NumPy keeps a cache of those below 1 KiB
 
 struct NumpyDtype {
   gq_dtype code;
@@ -30,7 +31,7 @@ auto numpy_dtypes = std::to_array<NumpyDtype>({
     {GQ_BFLOAT16, "bfloat16"}, {GQ_FLOAT16, "float16"}, {GQ_FLOAT32, "float32"},
     {GQ_INT8, "int8"}, {GQ_INT32, "int32"}, {GQ_INT64, "int64"}, {GQ_INT64, "longlong"},
     {GQ_E8M0, "float8_e8m0fnu"}, {GQ_E4M3, "float8_e4m3fn"}, {GQ_E5M2, "float8_e5m2"},
-    {kUint8, "uint8"}, {GQ_E2M1, "uint8"}, {GQ_E1M2, "uint8"}});
+    {kUint8, "uint8"}});  // last, and for any packed format
 // clang-format on
 
 PyArrayObject* as_array(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
@@ -70,20 +71,28 @@ class NumpyHost final : public Host {
  public:
   ~NumpyHost() { take_gil(); }
 
-  // A view into a slightly larger buffer: NumPy aligns to 16 bytes only.
-  void* allocate(const gq_tensor& described, bool is_result) override {
-    const npy_intp bytes = extent_bytes(described) + kAlignment - 1;
-    nb::object buffer = owned(PyArray_SimpleNew(1, &bytes, NPY_UINT8));
-    char* data = PyArray_BYTES(as_array(buffer));
-    data += -reinterpret_cast<uintptr_t>(data) % kAlignment;
+  // A view into a slightly larger buffer, since NumPy aligns to 16 bytes only. Small arrays share one.
+  void* allocate(const gq_tensor& described, bool is_result, std::span<const int64_t> unfolded) override {
+    const npy_intp bytes = round_up<npy_intp>(extent_bytes(described), kAlignment);
+    if (bytes >= room_) {
+      const npy_intp size = std::max(bytes + kAlignment, kLeastBuffer);
+      buffer_ = owned(PyArray_SimpleNew(1, &size, NPY_UINT8));
+      next_ = PyArray_BYTES(as_array(buffer_));
+      next_ += -reinterpret_cast<uintptr_t>(next_) % kAlignment;
+      room_ = size - kAlignment;
+    }
+    room_ -= bytes;
+    char* data = std::exchange(next_, next_ + bytes);
 
-    PyArray_Descr* descr = std::ranges::find(numpy_dtypes, described.dtype, &NumpyDtype::code)->descr;
+    const auto* dtype = std::ranges::find(numpy_dtypes, described.dtype, &NumpyDtype::code);
+    PyArray_Descr* descr = (dtype != numpy_dtypes.end() ? *dtype : numpy_dtypes.back()).descr;
+    const auto shape = unfolded.empty() ? std::span(described.shape, described.rank) : unfolded;
     const int flags = described.strides[described.rank - 1] == 1 ? NPY_ARRAY_CARRAY : NPY_ARRAY_FARRAY;
     Py_INCREF(descr);
-    const nb::object array = owned(PyArray_NewFromDescr(&PyArray_Type, descr, described.rank,
-                                                        reinterpret_cast<const npy_intp*>(described.shape),
+    const nb::object array = owned(PyArray_NewFromDescr(&PyArray_Type, descr, static_cast<int>(shape.size()),
+                                                        reinterpret_cast<const npy_intp*>(shape.data()),
                                                         nullptr, data, flags, nullptr));
-    if (PyArray_SetBaseObject(as_array(array), buffer.release().ptr()) != 0) throw nb::python_error();
+    if (PyArray_SetBaseObject(as_array(array), buffer_.inc_ref().ptr()) != 0) throw nb::python_error();
     is_result ? results_.append(array) : copies_.push_back(array);
     return data;
   }
@@ -116,6 +125,9 @@ class NumpyHost final : public Host {
     }
   }
 
+  nb::object buffer_;
+  char* next_ = nullptr;
+  npy_intp room_ = 0;
   std::vector<nb::object> copies_;
   nb::list results_;
   PyThreadState* released_ = nullptr;
@@ -143,9 +155,9 @@ Value scalar_from(const Field& field, nb::handle object) {
 }
 
 nb::object run_on_numpy(const Operator& op, const nb::tuple& arguments, nb::handle out) {
-  require(arguments.size() == op.fields.size(), op.name, " takes ", op.fields.size(), " arguments");
+  require(arguments.size() <= op.fields.size(), op.name, " takes ", op.fields.size(), " arguments");
   std::vector<Value> values(op.fields.size());
-  for (size_t i = 0; i < values.size(); ++i) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
     const Field& field = op.fields[i];
     if (field.takes_none() && arguments[i].is_none()) continue;
     values[i] = field.is_array() ? array_from(field.name, arguments[i]) : scalar_from(field, arguments[i]);

@@ -74,16 +74,17 @@ using Text = const char*;
 inline constexpr auto kDtypes = std::to_array<std::pair<gq_dtype, Text>>({
     {GQ_BFLOAT16, "bfloat16"}, {GQ_FLOAT16, "float16"}, {GQ_FLOAT32, "float32"},
     {GQ_E8M0, "float8_e8m0fnu"}, {GQ_E4M3, "float8_e4m3fn"}, {GQ_E5M2, "float8_e5m2"},
-    {GQ_E2M1, "float4_e2m1fn_x2"}, {kUint8, "uint8"}, {GQ_E1M2, "uint8"},
+    {GQ_E2M1, "float4_e2m1fn_x2"}, {kUint8, "uint8"},
     {GQ_INT8, "int8"}, {GQ_INT32, "int32"}, {GQ_INT64, "int64"},
     {kForeign, "bool"}, {kForeign, "int16"}, {kForeign, "uint16"}, {kForeign, "uint32"}, {kForeign, "uint64"},
     {kForeign, "float64"}, {kForeign, "complex64"}, {kForeign, "complex128"},
     {kForeign, "float8_e4m3fnuz"}, {kForeign, "float8_e5m2fnuz"}});
 // clang-format on
 
+// A packed format that torch lacks is uint8.
 inline size_t dtype_index(gq_dtype code) {
-  return static_cast<size_t>(std::ranges::find(kDtypes, code, &std::pair<gq_dtype, Text>::first) -
-                             kDtypes.begin());
+  const auto* found = std::ranges::find(kDtypes, code, &std::pair<gq_dtype, Text>::first);
+  return found != kDtypes.end() ? static_cast<size_t>(found - kDtypes.begin()) : dtype_index(kUint8);
 }
 
 struct Abi {

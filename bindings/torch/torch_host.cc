@@ -68,14 +68,23 @@ Array view_of(const char* name, Tensor tensor, bool written) {
   return array;
 }
 
-Owned<Tensor> empty(const gq_tensor& described) {
+std::vector<int64_t> row_major_strides(std::span<const int64_t> shape) {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t dim = shape.size(); dim-- > 1;)
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
+  return strides;
+}
+
+Owned<Tensor> empty(const gq_tensor& described, std::span<const int64_t> unfolded) {
+  const auto shape = unfolded.empty() ? std::span(described.shape, described.rank) : unfolded;
+  const std::vector<int64_t> strides = row_major_strides(unfolded);
   // With deterministic algorithms, torch fills new GPU memory, and cannot fill FP4.
   const bool as_bytes = described.dtype == GQ_E2M1 && described.device.type == GQ_CUDA;
   Tensor tensor = nullptr;
-  if (abi.empty_strided(described.rank, described.shape, described.strides,
-                        torch_dtype(as_bytes ? kUint8 : described.dtype),
-                        described.device.type == GQ_CPU ? abi.cpu : abi.cuda, described.device.index,
-                        &tensor) != 0) {
+  if (abi.empty_strided(
+          std::ssize(shape), shape.data(), unfolded.empty() ? described.strides : strides.data(),
+          torch_dtype(as_bytes ? kUint8 : described.dtype),
+          described.device.type == GQ_CPU ? abi.cpu : abi.cuda, described.device.index, &tensor) != 0) {
     fail(GQ_OUT_OF_MEMORY, "", "torch could not allocate a tensor of shape ", ShapeOf{&described});
   }
   std::array<Slot, 2> stack{std::bit_cast<Slot>(tensor), static_cast<Slot>(torch_dtype(described.dtype))};
@@ -108,9 +117,9 @@ class TorchHost final : public Host {
  public:
   TorchHost() { results_.reserve(kChoices<Role>.size()); }
 
-  void* allocate(const gq_tensor& described, bool is_result) override {
+  void* allocate(const gq_tensor& described, bool is_result, std::span<const int64_t> unfolded) override {
     return read(abi.get_mutable_data_ptr,
-                (is_result ? results_ : copies_).emplace_back(empty(described)).get());
+                (is_result ? results_ : copies_).emplace_back(empty(described, unfolded)).get());
   }
 
   gq_context begin_work(gq_device device) override {
@@ -129,8 +138,7 @@ class TorchHost final : public Host {
 
   void copy(const Array& array, void* dense, const gq_context& context) override {
     if (array.device.type == GQ_CPU) return Host::copy(array, dense, context);
-    std::vector<int64_t> strides(array.shape.size(), 1);
-    for (size_t dim = strides.size() - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * array.shape[dim];
+    const std::vector<int64_t> strides = row_major_strides(array.shape);
     succeed(abi.copy_(view_on_gpu(array, dense, strides.data()).get(),
                       view_on_gpu(array, array.data, array.strides).get(), 0),
             "copy a strided tensor");

@@ -1,13 +1,11 @@
 """Fused gated-activation and quantization kernels, for torch tensors and NumPy arrays."""
 
 from gatequant import _hosts, _native
+from gatequant._mx import fake_quant, glu_backward_mx_quant, glu_mx_quant, mx_quant
 from gatequant._native import built_with_cuda, cpu_isa, default_workers
 from gatequant._operators import (
     gate_gelu_quant,
-    glu_backward_mx_quant,
-    glu_mx_quant,
     glu_quant,
-    mx_quant,
     quant,
     swiglu_mx_quant_with_dual_axis,
 )
@@ -24,6 +22,7 @@ __all__ = [
     "built_with_cuda",
     "cpu_isa",
     "default_workers",
+    "fake_quant",
     "gate_gelu_quant",
     "glu_backward_mx_quant",
     "glu_mx_quant",

@@ -1,4 +1,4 @@
-"""Quantizing has no derivative, so a backward pass that reaches a result raises."""
+"""Quantizing has no derivative, so a backward pass that reaches a result raises. fake_quant's is the identity."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -55,6 +55,20 @@ class _NoDerivative(_SingleLevelFunction):
         raise RuntimeError(_MESSAGE)
 
 
+class _StraightThrough(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, outputs: list[Tensor], v: Tensor) -> Tensor:
+        return outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+    @staticmethod
+    def jvp(ctx: Any, outputs: None, tangent: Tensor) -> Tensor:
+        return tangent.clone()
+
+
 def tracked(arguments: Sequence[object]) -> list[Tensor]:
     """The tensors that autograd follows, backward or forward."""
     backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
@@ -85,6 +99,16 @@ def kernel(op: OpOverload, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
     if not (inputs := tracked(arguments)):
         return result
     return tie([result], inputs)[0] if isinstance(result, Tensor) else type(result)(tie(list(result), inputs))
+
+
+def straight_through_kernel(op: OpOverload, keys: torch.DispatchKeySet, v: Tensor, *options: Any) -> Any:
+    if tracked(options):
+        raise ValueError("amax requires grad, but fake_quant has a gradient for v alone: detach it")
+    result = _below_autograd(op, keys, v, *options)
+    if not tracked([v]):
+        return result
+    with enable_single_level_autograd_function():
+        return _StraightThrough.apply([result], v)
 
 
 def into_kernel(op: OpOverload, keys: torch.DispatchKeySet, out: list[Tensor], *arguments: Any) -> None:

@@ -30,7 +30,8 @@ def describe(operator: str, arguments: dict[str, Any]) -> Description:
     return Description([Output(*output) for output in outputs], *rest)
 
 
-_ROLES = ("row_data", "row_scales", "col_data", "col_scales", "padded_ends", "row_weight_grad")
+_ROLES: tuple[str, ...] = ("row_data", "row_scales", "col_data", "col_scales", "padded_ends", "row_weight_grad")
+_ROLES += ("row_amax", "row_global_scale", "col_amax", "col_global_scale")
 _places: dict[tuple[object, ...], tuple[int, ...]] = {}
 
 

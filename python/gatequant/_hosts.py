@@ -17,7 +17,9 @@ else:
     WHY_NO_TORCH = ""
 
 SEQUENCES = (list, tuple, range)
-_FORMAT_OF_DTYPE = {
+_FORMAT_OF_NAME = {
+    "mxfp8": "e4m3",
+    "mxfp4": "e2m1",
     "float8_e5m2": "e5m2",
     "float8_e4m3fn": "e4m3",
     "float4_e2m1fn": "e2m1",
@@ -56,4 +58,12 @@ def dtype_name(dtype: object) -> str:
 
 def format_name(fmt: object) -> str:
     name = fmt if isinstance(fmt, str) else dtype_name(fmt)
-    return _FORMAT_OF_DTYPE.get(name, name)
+    return _FORMAT_OF_NAME.get(name, name)
+
+
+def moved(array: Any, device: object) -> Any:
+    if WHY_NO_TORCH or not isinstance(array, _torch.Tensor):
+        raise TypeError(f"the result holds a {type(array).__name__}, but only torch tensors move between devices")
+    torch, target = _torch.torch, _torch.torch.device(device)  # type: ignore[call-overload]
+    packed = array.dtype == torch.float4_e2m1fn_x2  # which torch cannot always copy
+    return array.view(torch.uint8).to(target).view(array.dtype) if packed else array.to(target)

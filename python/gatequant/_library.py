@@ -60,14 +60,25 @@ def _fake_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return as_returned(op, outputs)
 
 
+def _fake_quant_each(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[torch.Tensor, int]:
+    """Under vmap, each sample is a matrix of its own."""
+    samples = [
+        [value if dim is None else value.select(dim, index) for value, dim in zip(arguments, dims, strict=True)]
+        for index in range(info.batch_size)
+    ]
+    return torch.stack([OPERATORS["fake_quant"](*sample) for sample in samples]), 0
+
+
 _library = torch.library.Library("gatequant", "FRAGMENT")
 for _op, _into in zip(OPERATORS.values(), OPERATORS_INTO.values(), strict=True):
     torch.library.register_fake(_op, partial(_fake_kernel, _op), lib=_library)
     torch.library.register_fake(_into, partial(_fake_kernel, _into), lib=_library)
-    _library.impl(_op, partial(_autograd.kernel, _op), "Autograd", with_keyset=True)
+    _kernel: Any = _autograd.straight_through_kernel if _op._opname == "fake_quant" else _autograd.kernel
+    _library.impl(_op, partial(_kernel, _op), "Autograd", with_keyset=True)
     _library.impl(_into, partial(_autograd.into_kernel, _into), "Autograd", with_keyset=True)
     _library.impl(_into, partial(_autograd.version_kernel, _into), "ADInplaceOrView", with_keyset=True)
     _eager = [getattr(torch.ops.gatequant, f"_{form._opname}").default for form in (_op, _into)]
     EAGER[_op._opname] = [partial(torch._C._dispatch_call_boxed, form._handle) for form in _eager]
     for _form in _eager:
         _library.impl(_form, torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_vmap(OPERATORS["fake_quant"], _fake_quant_each, lib=_library)

@@ -1,4 +1,4 @@
-"""The public calls. docs/operators.md says exactly what each computes.
+"""The public calls, but for those in _mx.py. docs/operators.md says exactly what each computes.
 
 Each takes torch tensors or NumPy arrays and returns the same kind. `x` is [M, 2N], or a pair (gate, up) of
 [M, N]; leading dimensions count as rows. `out` is an earlier result of the same call, or memory of its shapes, to be
@@ -12,14 +12,13 @@ import numpy as np
 
 from gatequant import _native
 from gatequant._hosts import SEQUENCES, ends_like, format_name, run
-from gatequant._pairs import run_mx
-from gatequant._results import Array, DualAxis, Layout, MxPair, ScaledRows
+from gatequant._results import Array, DualAxis, ScaledRows
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "relu2"]
 Gate: TypeAlias = Literal["left", "right", "interleaved"]
 Axes: TypeAlias = Literal["both", "row", "col"]
-ScaleRule: TypeAlias = Literal["rceil", "floor", "ceil", "even"]
-Rounding: TypeAlias = Literal["rint", "floor", "round"]
+ScaleRule: TypeAlias = Literal["rceil", "floor", "ceil", "even", "search"]
+Rounding: TypeAlias = Literal["rint", "floor", "round", "stochastic"]
 
 
 def gate_gelu_quant(
@@ -39,7 +38,7 @@ def gate_gelu_quant(
         clamp_value = 128.0
     elif constrain is None:
         raise ValueError(f"clamp_value is {clamp_value}, but constrain is left out: pass True, or False")
-    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
+    gates, up = halves(x) if isinstance(x, SEQUENCES) else (x, None)
     arguments = (gates, scale, constrain, clamp_value, approximate, up)
     result: Array = run("gate_gelu_quant", arguments, None if out is None else [out])
     return result if out is None else out
@@ -50,7 +49,7 @@ def swiglu_mx_quant_with_dual_axis(
     group_index: Array | Sequence[int] | None = None,
     *,
     activate_left: bool = True,
-    round_mode: Rounding = "rint",
+    round_mode: Literal["rint", "floor", "round"] = "rint",
     scale_alg: int = 0,
     dst_type: object = 35,
     max_dtype_value: float = 0.0,
@@ -62,92 +61,13 @@ def swiglu_mx_quant_with_dual_axis(
     40 or "e2m1", 41 or "e1m2", or a dtype. `group_index` holds each group's end row; column blocks restart
     there. `scale_alg` 0 is OCP's scale rule and 1 is cuBLAS's.
     """
-    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
+    gates, up = halves(x) if isinstance(x, SEQUENCES) else (x, None)
     if type(dst_type) is not int:
         dst_type = _dst_type_number(dst_type)
     if isinstance(group_index, SEQUENCES):
         group_index = ends_like(group_index, gates)
     arguments = (gates, group_index, activate_left, round_mode, scale_alg, dst_type, max_dtype_value, up)
     return DualAxis(*_run_several("swiglu_mx_quant_with_dual_axis", arguments, out))
-
-
-def mx_quant(
-    v: Array,
-    *,
-    fmt: object = "e4m3",
-    axes: Axes = "both",
-    scale_rule: ScaleRule = "rceil",
-    rounding: Rounding = "rint",
-    group_ends: Array | Sequence[int] | None = None,
-    allow_unused_rows: bool = False,
-    layout: Layout = "plain",
-    out: MxPair[Array] | None = None,
-) -> MxPair[Array]:
-    """`v` in MX blocks of 32 along its rows, down its columns, or both.
-
-    `fmt` is "e4m3", "e5m2", "e2m1", "e1m2" or a dtype. `group_ends` holds each group's end row. With
-    `allow_unused_rows` the last may stop short; later rows are not read, and give zeros. The "gemm" layout is the
-    one that scaled matrix products take.
-    """
-    mx = (format_name(fmt), axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
-    return run_mx("mx_quant", (v,), mx, (), False, out)
-
-
-def glu_mx_quant(
-    x: Array | tuple[Array, Array],
-    *,
-    activation: Activation = "silu",
-    gate: Gate = "left",
-    alpha: float = 1.0,
-    limit: float | None = None,
-    up_bias: float = 0.0,
-    row_weight: Array | None = None,
-    fmt: object = "e4m3",
-    axes: Axes = "both",
-    scale_rule: ScaleRule = "rceil",
-    rounding: Rounding = "rint",
-    group_ends: Array | Sequence[int] | None = None,
-    allow_unused_rows: bool = False,
-    layout: Layout = "plain",
-    out: MxPair[Array] | None = None,
-) -> MxPair[Array]:
-    """activation(gate) * (up + `up_bias`) * `row_weight[row]`, quantized as by `mx_quant`.
-
-    SiLU is gate * sigmoid(`alpha` * gate). `limit` caps the gate from above and clamps up on both sides.
-    """
-    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
-    inputs = (gates, activation, gate, alpha, limit, up_bias, row_weight)
-    mx = (format_name(fmt), axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
-    return run_mx("glu_mx_quant", inputs, mx, (up,), False, out)
-
-
-def glu_backward_mx_quant(
-    grad: Array,
-    x: Array | tuple[Array, Array],
-    *,
-    activation: Activation = "silu",
-    gate: Gate = "left",
-    alpha: float = 1.0,
-    limit: float | None = None,
-    up_bias: float = 0.0,
-    row_weight: Array | None = None,
-    fmt: object = "e4m3",
-    axes: Axes = "both",
-    scale_rule: ScaleRule = "rceil",
-    rounding: Rounding = "rint",
-    group_ends: Array | Sequence[int] | None = None,
-    allow_unused_rows: bool = False,
-    layout: Layout = "plain",
-    out: MxPair[Array] | None = None,
-) -> MxPair[Array]:
-    """The [M, 2N] gradient of `x`, given the [M, N] `grad` of `glu_mx_quant`'s activation, quantized.
-
-    With `row_weight`, that weight's gradient is the result's `row_weight_grad`.
-    """
-    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
-    inputs = (grad, gates, activation, gate, alpha, limit, up_bias, row_weight)
-    mx = (format_name(fmt), axes, scale_rule, rounding, layout, group_ends, allow_unused_rows)
-    return run_mx("glu_backward_mx_quant", inputs, mx, (up,), row_weight is not None, out)
 
 
 def glu_quant(
@@ -168,7 +88,7 @@ def glu_quant(
 
     There is one scale for each row, or with `block=128` for each 128 columns of it.
     """
-    gates, up = _halves(x) if isinstance(x, SEQUENCES) else (x, None)
+    gates, up = halves(x) if isinstance(x, SEQUENCES) else (x, None)
     arguments = (gates, activation, gate, alpha, limit, up_bias, row_weight, format_name(fmt), block, smooth, up)
     return ScaledRows(*_run_several("glu_quant", arguments, out))
 
@@ -185,7 +105,7 @@ def quant(
     return ScaledRows(*_run_several("quant", (v, format_name(fmt), block, smooth), out))
 
 
-def _halves(x: Sequence[Any]) -> Sequence[Any]:
+def halves(x: Sequence[Any]) -> Sequence[Any]:
     if len(x) != 2 or x[1] is None:
         raise TypeError(f"x is a {type(x).__name__}, so it must be two arrays: gate and up")
     return x

@@ -10,14 +10,17 @@ from torch.utils import _pytree
 from gatequant._hosts import format_name
 from gatequant._results import DualAxis, MxPair, MxTensor, ScaledRows
 
-_GRAPH_VALUES = ("data", "scales", "shape", "group_ends", "unpadded_ends")
+_GRAPH_VALUES = ("data", "scales", "shape", "group_ends", "unpadded_ends", "amax", "global_scale")
+_FLAGS = ("allow_unused_rows", "square", "hadamard")
 
 
 def _flatten_with_keys(side: MxTensor[Any]) -> tuple[list[tuple[Any, Any]], str]:
-    values = [(_pytree.GetAttrKey(name), getattr(side, name)) for name in _GRAPH_VALUES]
+    """What 0.1.0 did not have is left out unless it is set, so that its programs still match their arguments."""
+    names = _GRAPH_VALUES[:-2] if side.global_scale is None else _GRAPH_VALUES
     # The rest is kept out of the graph, which cannot be loaded if it returns a string.
-    flags = ["allow_unused_rows"] if side.allow_unused_rows else []
-    return values, " ".join([format_name(side.fmt), side.axis, side.layout, *flags])
+    words = [format_name(side.fmt), side.axis, side.layout, *(flag for flag in _FLAGS if getattr(side, flag))]
+    words += [] if side.amax_scope == "tensor" else [side.amax_scope]
+    return [(_pytree.GetAttrKey(name), getattr(side, name)) for name in names], " ".join(words)
 
 
 def _flatten(side: MxTensor[Any]) -> tuple[list[Any], str]:
@@ -26,9 +29,11 @@ def _flatten(side: MxTensor[Any]) -> tuple[list[Any], str]:
 
 
 def _unflatten(values: Iterable[Any], words: str) -> MxTensor[Any]:
-    fmt, axis, layout, *flags = words.split()
-    fields: dict[str, Any] = {"fmt": fmt, "axis": axis, "layout": layout} | dict.fromkeys(flags, True)
-    return MxTensor(**dict(zip(_GRAPH_VALUES, values, strict=True)), **fields)
+    fmt, axis, layout, *others = words.split()
+    fields: dict[str, Any] = {"fmt": fmt, "axis": axis, "layout": layout}
+    for word in others:
+        fields |= {word: True} if word in _FLAGS else {"amax_scope": word}
+    return MxTensor(**dict(zip(_GRAPH_VALUES, values, strict=False)), **fields)
 
 
 _pytree.register_pytree_node(

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
-from gatequant._hosts import dtype_name, format_name, run
+from gatequant._hosts import dtype_name, format_name, moved, run
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
 
 Array = TypeVar("Array", "torch.Tensor", "np.ndarray[Any, Any]")
+_Result = TypeVar("_Result")
+AmaxScope: TypeAlias = Literal["tensor", "group", "row"]
 Layout: TypeAlias = Literal["plain", "paired", "gemm"]
 
 
@@ -25,6 +27,16 @@ def _copy(result: Any) -> Any:
     return type(result)(*(getattr(result, name) for name in result.__match_args__))
 
 
+def _to(result: _Result, device: object) -> _Result:
+    fields = [getattr(result, name) for name in result.__match_args__]  # type: ignore[attr-defined]
+    for index, field in enumerate(fields):
+        if isinstance(field, MxTensor):
+            fields[index] = field.to(device)
+        elif hasattr(field, "device"):
+            fields[index] = moved(field, device)
+    return type(result)(*fields)
+
+
 class DualAxis(NamedTuple, Generic[Array]):
     """Data and scales for blocks along each row (1) and down each column (2)."""
 
@@ -33,12 +45,20 @@ class DualAxis(NamedTuple, Generic[Array]):
     y2: Array
     mx_scale2: Array
 
+    def to(self, device: object) -> "DualAxis[Array]":
+        """The same on a torch device."""
+        return _to(self, device)
+
 
 class ScaledRows(NamedTuple, Generic[Array]):
     """INT8 or FP8 data, and the float32 scales that it is to be multiplied by."""
 
     data: Array
     scales: Array
+
+    def to(self, device: object) -> "ScaledRows[Array]":
+        """The same on a torch device."""
+        return _to(self, device)
 
 
 def _not_a_matrix(shape: tuple[int, ...]) -> ValueError:
@@ -47,7 +67,7 @@ def _not_a_matrix(shape: tuple[int, ...]) -> ValueError:
 
 @dataclass(slots=True, eq=False)
 class MxTensor(Generic[Array]):
-    """A matrix in MX blocks along one axis."""
+    """A matrix in blocks along one axis."""
 
     data: Array
     scales: Array
@@ -62,6 +82,14 @@ class MxTensor(Generic[Array]):
     """Each group's end row in the matrix, where `data` is padded: on the gemm layout's column side."""
     allow_unused_rows: bool = False
     """Whether the last group may end before the last row."""
+    amax: Array | None = None
+    """NVFP4's largest magnitude: float32, with one entry for the matrix, for each group or for each row."""
+    global_scale: Array | None = None
+    """What NVFP4's block scales are multiplied by, with an entry for each of `amax`."""
+    amax_scope: AmaxScope = "tensor"
+    square: bool = False
+    hadamard: bool = False
+    """Whether `data` holds the transformed values. `dequantize` undoes that."""
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """Opens what 0.1.0 saved, whose groups could stop short with no option."""
@@ -77,12 +105,19 @@ class MxTensor(Generic[Array]):
         if ends is None and (ends := self.group_ends) is not None and axis == "col" and layout == "gemm":
             raise ValueError("unpadded_ends is None, but the gemm layout's column side needs it beside group_ends")
         name = dtype if isinstance(dtype, str) else dtype_name(dtype)
+        arguments: tuple[object, ...]
         arguments = (self.data, self.scales, shape[0], shape[1], fmt, axis, layout, ends, name, self.allow_unused_rows)
+        if self.global_scale is not None or self.square or self.hadamard:
+            arguments += (self.square, self.hadamard, self.amax_scope, self.global_scale)
         result: Array = run("mx_dequantize", arguments, None if out is None else [out])
         return result if out is None else out
 
+    def to(self, device: object) -> "MxTensor[Array]":
+        """The same on a torch device."""
+        return _to(self, device)
+
     def to_torchao(self, dtype: "torch.dtype | None" = None) -> "torch.Tensor":
-        """torchao's MXTensor, standing for a matrix of `dtype` (bfloat16 by default).
+        """torchao's MXTensor, NVFP4Tensor or Float8Tensor, standing for a matrix of `dtype` (bfloat16 by default).
 
         The row side becomes [M, N], and the column side its transpose, [N, M], since torchao's blocks
         lie along the last dimension. docs/torch.md says when memory is shared.
@@ -91,7 +126,7 @@ class MxTensor(Generic[Array]):
 
         if len(self.shape) != 2:
             raise _not_a_matrix(self.shape)
-        return convert(self, self.shape, format_name(self.fmt), dtype)
+        return convert(self, format_name(self.fmt), dtype)
 
 
 @dataclass(slots=True, eq=False)
@@ -102,6 +137,10 @@ class MxPair(Generic[Array]):
     col: MxTensor[Array] | None
     row_weight_grad: Array | None = None
     """float32 [M], from the backward call with a `row_weight`."""
+
+    def to(self, device: object) -> "MxPair[Array]":
+        """The same on a torch device."""
+        return _to(self, device)
 
     def __iter__(self) -> Iterator[MxTensor[Array] | None]:
         return iter((self.row, self.col))
