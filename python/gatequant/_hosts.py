@@ -19,9 +19,12 @@ else:
 SEQUENCES = (list, tuple, range)
 _FORMAT_OF_NAME = {
     "mxfp8": "e4m3",
+    "mxfp6": "e2m3",
     "mxfp4": "e2m1",
     "float8_e5m2": "e5m2",
     "float8_e4m3fn": "e4m3",
+    "float6_e2m3fn": "e2m3",
+    "float6_e3m2fn": "e3m2",
     "float4_e2m1fn": "e2m1",
     "float4_e2m1fn_x2": "e2m1",
 }

@@ -11,7 +11,7 @@ from torchao.quantization.quantize_.common import KernelPreference
 from gatequant import _autograd
 from gatequant._describe import Description, describe
 
-_BLOCK_OF_FORMAT = {"e4m3": 32, "e5m2": 32, "e2m1": 32, "nvfp4": 16, "fp8_block": 128}
+_BLOCK_OF_FORMAT = {"e4m3": 32, "e5m2": 32, "e2m3": 32, "e3m2": 32, "e2m1": 32, "nvfp4": 16, "fp8_block": 128}
 
 
 def _check(mx: Any, fmt: str) -> Description:
@@ -36,9 +36,16 @@ def _check(mx: Any, fmt: str) -> Description:
     return side
 
 
-def _codes_by_line(mx: Any, side: Description, length: int) -> torch.Tensor:
+def _unpacked_fp6(packed: torch.Tensor) -> torch.Tensor:
+    """torchao keeps each code in a byte of its own."""
+    low, middle, high = packed.unflatten(1, (-1, 3)).unbind(-1)
+    return torch.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], -1).flatten(1) & 63
+
+
+def _codes_by_line(mx: Any, side: Description, length: int, fp6: bool) -> torch.Tensor:
     """Bytes, with the blocks along the last dimension."""
     codes, packed = mx.data.view(torch.uint8), side.outputs[0].dtype == "float4_e2m1fn_x2"
+    codes = _unpacked_fp6(codes) if fp6 else codes
     if mx.axis == "col" and packed and not side.outputs[0].column_major:
         columns = torch.stack([codes & 15, codes >> 4], -1).flatten(1).t()
         codes = columns[:, 0::2] | columns[:, 1::2] << 4
@@ -61,7 +68,8 @@ def _scales_by_line(mx: Any, side: Description, lines: int, blocks: int) -> torc
 def convert(mx: Any, fmt: str, dtype: torch.dtype | None) -> torch.Tensor:
     side, block, dtype = _check(mx, fmt), _BLOCK_OF_FORMAT[fmt], dtype or torch.bfloat16
     lines, length = mx.shape if mx.axis == "row" else mx.shape[::-1]
-    codes, scales = _codes_by_line(mx, side, length), _scales_by_line(mx, side, lines, length // block)
+    fp6 = fmt in ("e2m3", "e3m2")
+    codes, scales = _codes_by_line(mx, side, length, fp6), _scales_by_line(mx, side, lines, length // block)
     element = getattr(torch, side.outputs[0].dtype)
     result: torch.Tensor
     if fmt == "nvfp4":
@@ -73,7 +81,7 @@ def convert(mx: Any, fmt: str, dtype: torch.dtype | None) -> torch.Tensor:
         result = MXTensor(
             qdata=codes if fmt == "e2m1" else codes.view(element),
             scale=scales,
-            elem_dtype=element,
+            elem_dtype=f"fp6_{fmt}" if fp6 else element,
             block_size=block,
             orig_dtype=dtype,
             kernel_preference=KernelPreference.AUTO if codes.is_cuda else KernelPreference.EMULATED,
