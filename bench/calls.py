@@ -12,6 +12,12 @@ from torch.utils._pytree import tree_leaves
 import gatequant as gq
 
 GPT_OSS = {"gate": "interleaved", "alpha": 1.702, "limit": 7.0, "up_bias": 1.0}
+RECIPES: dict[str, dict[str, Any]] = {
+    "square": {"square": True},
+    "hadamard": {"hadamard": True},
+    "search": {"scale_rule": "search"},
+    "row-amax": {"amax": "row"},
+}
 
 
 def make_inputs(case: Case, device: str = "cpu") -> list[torch.Tensor]:
@@ -21,7 +27,7 @@ def make_inputs(case: Case, device: str = "cpu") -> list[torch.Tensor]:
         some = torch.randn(min(case.rows, 509), cols, device=device).to(getattr(torch, case.dtype))
         return some[torch.arange(case.rows, device=device) % len(some)]
 
-    if case.call in ("mx", "dequantize"):
+    if case.call in ("mx", "quant", "fake", "dequantize"):
         return [values(case.cols)]
     x = values(2 * case.cols)
     if case.call == "gate_gelu":
@@ -41,6 +47,9 @@ def bind(case: Case, inputs: list[Any]) -> Callable[..., Any]:
     if case.groups:
         ends = torch.arange(1, case.groups + 1, device=inputs[0].device) ** 2 * case.rows // case.groups**2
     mx: dict[str, Any] = dict(fmt=case.fmt, axes=case.axes, rounding=case.rounding, layout=case.layout, group_ends=ends)
+    recipe: dict[str, Any] = RECIPES.get(case.variant, {}) | ({"seed": 1} if case.rounding == "stochastic" else {})
+    mx |= recipe
+    rows: dict[str, Any] = dict(fmt=case.fmt, block=128 if case.variant == "blocked" else None)
     glu: dict[str, Any] = GPT_OSS if case.variant == "gpt-oss" else {"activation": case.activation}
     if case.call == "dequantize":
         return partial(getattr(gq.mx_quant(inputs[0], **mx), case.axes).dequantize, inputs[0].dtype)
@@ -50,7 +59,9 @@ def bind(case: Case, inputs: list[Any]) -> Callable[..., Any]:
         "mx": (gq.mx_quant, mx),
         "glu_mx": (gq.glu_mx_quant, glu | mx),
         "backward": (gq.glu_backward_mx_quant, glu | mx),
-        "glu_quant": (gq.glu_quant, glu | dict(fmt=case.fmt, block=128 if case.variant == "blocked" else None)),
+        "glu_quant": (gq.glu_quant, glu | rows),
+        "quant": (gq.quant, rows),
+        "fake": (gq.fake_quant, dict(fmt=case.fmt, axis=case.axes, rounding=case.rounding) | recipe),
     }
     function, options = calls[case.call]
     return partial(function, *inputs, **options)

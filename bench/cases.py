@@ -6,10 +6,13 @@ from itertools import product
 
 DTYPES = {"bfloat16": 2, "float16": 2, "float32": 4}
 MX_FORMATS = ["e4m3", "e5m2", "e2m1", "e1m2"]
+OTHER_FORMATS = {"nvfp4": ["plain", "gemm"], "fp8_block": ["plain", "gemm"], "e2m3": ["plain"], "e3m2": ["plain"]}
 LAYOUTS = ["plain", "paired", "gemm"]
+CODE_BITS = {"e2m1": 4, "e1m2": 4, "nvfp4": 4, "e2m3": 6, "e3m2": 6}
 MODEL_SHAPES = list(product([1, 8, 64, 4096, 32768], [768, 1536, 2048, 2880, 14336, 21504]))
 ODD_SHAPES = [(3, 70), (77, 1001), (4099, 3420), (4097, 7167), (300_000, 96)]
 SMALL = {"rows": 64, "cols": 2048}
+RECIPES = ["square", "hadamard", "search", "row-amax", "given-amax"]
 MOST_VALUES = 100_000_000
 # Calls with fewer values take a few microseconds, and measure their fixed costs.
 LAUNCH_SIZED = 100_000
@@ -17,7 +20,7 @@ LAUNCH_SIZED = 100_000
 
 @dataclass(frozen=True)
 class Case:
-    call: str  # dual_axis, gate_gelu, mx, glu_mx, backward, glu_quant, dequantize or limit
+    call: str  # dual_axis, gate_gelu, mx, glu_mx, backward, glu_quant, quant, fake, dequantize or limit
     rows: int = 4096
     cols: int = 7168  # N: half of a gated input's width
     dtype: str = "bfloat16"
@@ -26,7 +29,7 @@ class Case:
     layout: str = "plain"
     rounding: str = "rint"
     activation: str = "silu"
-    variant: str = "none"  # gpt-oss, weighted, constrained or blocked
+    variant: str = "none"  # gpt-oss, weighted, constrained, blocked, or one of RECIPES
     data: str = "normal"  # with one value in a hundred zeros, subnormals or nans
     groups: int = 0  # their sizes grow from nothing to twice the mean
     workers: int = 0
@@ -43,9 +46,11 @@ class Case:
             return 1, size
         if self.call in ("gate_gelu", "glu_quant"):
             return 2 * size, 1
+        if self.call in ("quant", "fake"):
+            return size, size if self.call == "fake" else 1
         sides = (2 if self.axes == "both" else 1) * (2 if self.call == "backward" else 1)
         inputs = {"mx": 1, "backward": 3}.get(self.call, 2)
-        return inputs * size, max(1, sides // 2 if self.fmt in ("e2m1", "e1m2") else sides)
+        return inputs * size, max(1, round(sides * CODE_BITS.get(self.fmt, 8) / 8))
 
     def at(self, rows: int, cols: int) -> "Case":
         return replace(self, rows=rows, cols=cols)
@@ -66,22 +71,35 @@ DEFAULTS = {
         Case("glu_mx"),
         Case("backward"),
         Case("glu_quant", fmt="int8"),
+        Case("quant", fmt="int8"),
+        Case("fake", axes="row"),
         Case("dequantize", axes="row"),
     ]
 }
 HEADLINE = DEFAULTS["dual_axis"]
+# The formats beyond MXFP8, as people most often call them.
+SCHEMES = [
+    Case("mx", fmt="nvfp4", axes="row"),
+    Case("mx", fmt="fp8_block", axes="row"),
+    Case("mx", fmt="e2m3", axes="row"),
+    Case("fake", fmt="nvfp4", axes="row"),
+    Case("fake", fmt="e2m1", axes="row"),
+]
 
 
 def modes() -> Iterator[Case]:
     """Every call in every dtype, format and layout."""
     for dtype in DTYPES:
-        for fmt, layout in product(MX_FORMATS, LAYOUTS):
+        others = [(fmt, layout) for fmt, layouts in OTHER_FORMATS.items() for layout in layouts]
+        for fmt, layout in [*product(MX_FORMATS, LAYOUTS), *others]:
             for call in ("mx", "glu_mx", "backward"):
                 yield Case(call, dtype=dtype, fmt=fmt, layout=layout)
             for axes in ("row", "col"):
                 yield Case("dequantize", dtype=dtype, fmt=fmt, layout=layout, axes=axes)
         for fmt, variant in product(["int8", "e4m3"], ["none", "blocked"]):
-            yield Case("glu_quant", dtype=dtype, fmt=fmt, variant=variant)
+            yield from (Case(call, dtype=dtype, fmt=fmt, variant=variant) for call in ("glu_quant", "quant"))
+        for fmt, axes in product(["e4m3", "e2m1", "nvfp4", "fp8_block"], ["row", "col"]):
+            yield Case("fake", dtype=dtype, fmt=fmt, axes=axes)
         for activation, variant in product(["gelu_tanh", "gelu"], ["none", "constrained"]):
             yield replace(DEFAULTS["gate_gelu"], dtype=dtype, activation=activation, variant=variant)
 
@@ -92,7 +110,7 @@ def options() -> Iterator[Case]:
         for rounding in ["rint", "floor", "round"] if fmt in ("e2m1", "e1m2") else ["rint"]:
             yield replace(HEADLINE, dtype=dtype, fmt=fmt, rounding=rounding)
     for call in ("glu_mx", "backward", "glu_quant"):
-        yield from (replace(DEFAULTS[call], activation=activation) for activation in ("gelu_tanh", "gelu"))
+        yield from (replace(DEFAULTS[call], activation=activation) for activation in ("gelu_tanh", "gelu", "relu2"))
         yield from (replace(DEFAULTS[call], variant=variant) for variant in ("gpt-oss", "weighted"))
     for call, axes in product(["mx", "glu_mx", "backward"], ["row", "col"]):
         yield Case(call, axes=axes)
@@ -104,19 +122,32 @@ def options() -> Iterator[Case]:
         yield from (replace(case, data=data) for data in ("zeros", "subnormals", "nans"))
 
 
+def recipes() -> Iterator[Case]:
+    """Training's options, each beside the same call without it."""
+    for call, fmt in product(["mx", "backward"], ["nvfp4", "e4m3", "e2m1"]):
+        usual = Case(call, fmt=fmt, layout="gemm")
+        yield from (usual, replace(usual, rounding="stochastic"))
+        yield from (replace(usual, variant=variant) for variant in ("square", "hadamard", "search"))
+    yield Case("mx", fmt="fp8_block", layout="gemm", variant="square")
+    for case in SCHEMES:
+        yield replace(case, rounding="stochastic")
+        if case.fmt == "nvfp4":
+            yield from (replace(case, variant=variant) for variant in ("search", "row-amax", "given-amax"))
+
+
 def at_every_shape(cases: list[Case]) -> Iterator[Case]:
     for case, (rows, cols) in product(cases, MODEL_SHAPES + ODD_SHAPES):
-        if rows * cols <= MOST_VALUES and (cols % 2 == 0 or case.fmt not in ("e2m1", "e1m2")):
+        if rows * cols <= MOST_VALUES and cols * CODE_BITS.get(case.fmt, 8) % 8 == 0:
             yield case.at(rows, cols)
 
 
 def sweep(full: bool) -> list[Case]:
     """Without `full`, only each call's defaults meet every shape."""
-    usual = list(DEFAULTS.values())
-    settings = [*usual, *modes(), *options()]
+    usual = [*DEFAULTS.values(), *SCHEMES]
+    settings = [*usual, *modes(), *options(), *recipes()]
     cases = [
         *settings,
-        *(case.at(**SMALL) for case in modes()),
+        *(case.at(**SMALL) for case in [*modes(), *recipes()]),
         *at_every_shape(settings if full else usual),
         *(replace(case, workers=1) for case in usual),
         *(

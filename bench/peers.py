@@ -67,9 +67,16 @@ def eager_gate_gelu(x: Tensor, scale: Tensor) -> Tensor:
 
 
 def glu_quant(x: Tensor) -> object:
-    v = swiglu(x).float()
-    scales = v.abs().amax(1, keepdim=True) / 127
+    return quant(swiglu(x))
+
+
+def quant(v: Tensor) -> object:
+    scales = v.float().abs().amax(1, keepdim=True) / 127
     return (v / scales).round().to(torch.int8), scales
+
+
+def fake(v: Tensor) -> Tensor:
+    return dequantize(*e4m3_blocks(v.float().unflatten(1, (-1, 32)), 2), v.dtype)
 
 
 def dequantize(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -83,6 +90,8 @@ FORMS: dict[str, Callable[..., object]] = {
     "glu_mx": glu_mx,
     "backward": backward,
     "glu_quant": glu_quant,
+    "quant": quant,
+    "fake": fake,
     "dequantize": dequantize,
 }
 

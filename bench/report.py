@@ -9,7 +9,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
-from cases import DEFAULTS, HEADLINE, LAUNCH_SIZED, SMALL, Case
+from cases import DEFAULTS, HEADLINE, LAUNCH_SIZED, OTHER_FORMATS, SMALL, Case
 from native import Timing
 
 import gatequant as gq
@@ -23,6 +23,8 @@ NAMES = {
     "glu_mx": "glu_mx_quant",
     "backward": "glu_backward_mx_quant",
     "glu_quant": "glu_quant",
+    "quant": "quant",
+    "fake": "fake_quant",
     "dequantize": "dequantize",
 }
 
@@ -94,6 +96,16 @@ class Results:
             "256 groups against none, for each byte written",
             self.costs(lambda c: replace(c, groups=0) if c.groups == 256 else c, written),
         )
+        for fmt in OTHER_FORMATS:
+            ratios = self.costs(lambda c: replace(c, fmt="e4m3"))
+            yield f"`{fmt}` against `e4m3`", {c: ratio for c, ratio in ratios.items() if c.fmt == fmt}
+        yield (
+            "Stochastic rounding against nearest",
+            self.costs(lambda c: replace(c, rounding="rint") if c.rounding == "stochastic" else c),
+        )
+        for variant in ("square", "hadamard", "search"):
+            ratios = self.costs(lambda c: replace(c, variant="none"))
+            yield f"With `{variant}` against without", {c: ratio for c, ratio in ratios.items() if c.variant == variant}
         yield "Zeros, subnormals or NaNs against normal data", self.costs(lambda c: replace(c, data="normal"))
         yield "One thread against all", self.costs(lambda c: replace(c, workers=0))
         small = [case for case, timing in timings.items() if case.workers == 1 and timing.bytes < BEYOND_CACHE]

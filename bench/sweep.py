@@ -45,7 +45,7 @@ def main() -> None:
     isas = ["avx512", "avx2"] if gq.cpu_isa() == "avx512" else [gq.cpu_isa()]
     from_c = {isa: native.time_cases(arguments.program, isa, cases.sweep(arguments.full)) for isa in isas}
     keep_freed_pages()
-    python_cases = dict.fromkeys([*report.CONTESTS, *cases.at_every_shape(list(cases.DEFAULTS.values()))])
+    python_cases = dict.fromkeys([*report.CONTESTS, *cases.at_every_shape([*cases.DEFAULTS.values(), *cases.SCHEMES])])
     from_python = {case: time_in_python(case) for case in tqdm(python_cases, desc="Python", disable=None)}
 
     results = report.Results(from_c, from_python)

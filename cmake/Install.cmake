@@ -19,6 +19,7 @@ if(NOT SKBUILD)
   set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/gatequant")
   install(DIRECTORY "${PROJECT_SOURCE_DIR}/include/" TYPE INCLUDE)
   install(EXPORT gatequant NAMESPACE gatequant:: FILE gatequantConfig.cmake DESTINATION "${package_dir}")
-  write_basic_package_version_file(gatequantConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+  # A project that asks for an earlier version is compiled anew, and needs only its source to fit.
+  write_basic_package_version_file(gatequantConfigVersion.cmake COMPATIBILITY SameMajorVersion)
   install(FILES "${PROJECT_BINARY_DIR}/gatequantConfigVersion.cmake" DESTINATION "${package_dir}")
 endif()

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(gatequant_cpp_example LANGUAGES CXX)
 
-find_package(gatequant 0.1 REQUIRED)
+find_package(gatequant 0.2 REQUIRED)
 add_executable(example main.cc)
 target_compile_features(example PRIVATE cxx_std_20)
 target_link_libraries(example PRIVATE gatequant::gatequant)

@@ -34,7 +34,11 @@ class RowWorker {
         dtype_(plan.source.col_factors != nullptr ? Dtype::kFloat32 : plan.source.dtype),
         encode_(kernels.float_loop(dtype_, plan.scheme.element, false)),
         under_given_scales_(kernels.given_scale_loop(plan.source)),
-        stream_(stream) {}
+        stream_(stream) {
+    job_.scales = {&scale_, &factor_};
+    job_.block_shift = plan.row.block_shift;
+    job_.stream = stream;
+  }
 
   void run(const Tiles& tiles, int64_t index) {
     const Tile tile = tiles[index];
@@ -82,18 +86,14 @@ class RowWorker {
     scale_ = reinterpret_cast<float*>(plan_.row.scales)[row] =
         scalar::float_scale(grid_, false, bit_cast<float>(amax));
     factor_ = 1 / divisor(scale_);
+    job_.careful = !has_safe_reciprocal(divisor(scale_));
   }
 
   void quantize_run(Position first, int64_t count) {
-    FloatJob job{};
-    job.values = values(first, count, keeps_rows_);
-    job.scales = {&scale_, &factor_};
-    job.block_shift = plan_.row.block_shift;
-    job.careful = !has_safe_reciprocal(divisor(scale_));
-    job.out = {plan_.row.data.line(first.row) + first.col, 0};
-    job.prefetch = source_.deferred(later_than(first), count);
-    job.stream = stream_;
-    encode_(plan_.scheme, job);
+    job_.values = values(first, count, keeps_rows_);
+    job_.out.data = plan_.row.data.line(first.row) + first.col;
+    job_.prefetch = source_.deferred(later_than(first), count);
+    encode_(plan_.scheme, job_);
   }
 
   // A run's values, then zeros to a whole step. A plain matrix is read where it lies.
@@ -131,6 +131,7 @@ class RowWorker {
   Grid grid_ = grid_for(plan_.scheme.element);
   float scale_ = 0;  // of the row
   float factor_ = 0;
+  FloatJob job_{};
 };
 
 }  // namespace gatequant::cpu
