@@ -82,6 +82,13 @@ void fill_randomly(std::span<uint8_t> bytes, gq_dtype dtype, uint64_t seed);
 inline constexpr uint8_t kPoison = 0xA5;
 using Snapshot = std::vector<std::vector<uint8_t>>;
 
+// Each operator with its defaults, but fake_quant in NVFP4, so that one call has a measuring pass.
+inline ApiCall varied(Op op) {
+  ApiCall call{op};
+  if (op == Op::kFakeQuant) call.mx.fmt = GQ_NVFP4;
+  return call;
+}
+
 // A valid call, with three groups, that owns its memory. Its outputs start out poisoned.
 class Sample : public ApiCall {
  public:

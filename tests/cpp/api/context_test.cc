@@ -69,7 +69,7 @@ class OddFloatMode {
 
 class EachContext : public testing::TestWithParam<Op> {
  protected:
-  Sample call_{GetParam(), kRows, kCols};
+  Sample call_{varied(GetParam()), kRows, kCols};
   const Snapshot expected_ = call_.result(&kOneWorker);
 };
 

@@ -34,11 +34,11 @@ INSTANTIATE_TEST_SUITE_P(Memory, EachAllocation, testing::ValuesIn(kOps), testin
 
 TEST_P(EachAllocation, FailsCleanlyOrIsNotNeeded) {
   const gq_context alone{1, nullptr, nullptr, nullptr};
-  const Snapshot expected = Sample(GetParam(), 330, 400).result(&alone);
+  const Snapshot expected = Sample(varied(GetParam()), 330, 400).result(&alone);
   int refusals = 0;
   for (const int64_t failures : {1, 1000}) {
     for (int64_t granted = 0;; ++granted) {
-      const Sample call(GetParam(), 330, 400);
+      const Sample call(varied(GetParam()), 330, 400);
       const Snapshot before = call.memory();
       const Attempt attempt = starve(call, granted, failures);
       ASSERT_TRUE(attempt.status == GQ_OK || (attempt.starved && attempt.status == GQ_OUT_OF_MEMORY));
