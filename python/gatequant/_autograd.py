@@ -115,8 +115,10 @@ def into_kernel(op: OpOverload, keys: torch.DispatchKeySet, out: list[Tensor], *
     # An earlier result may be overwritten. Any other history would give a stale gradient.
     if any(tensor._is_view() or not hasattr(tensor.grad_fn, "traced_inputs") for tensor in tracked(out)):
         raise ValueError("out requires grad, but has no derivative: use torch.no_grad(), or see fake_quant")
-    _below_autograd(op, keys, out, *arguments)
     inputs = tracked(arguments)
+    if inputs and op._opname == "fake_quant_into":
+        raise ValueError("out is given, but v requires grad: drop it, or use torch.no_grad()")
+    _below_autograd(op, keys, out, *arguments)
     for tensor in tracked(out):
         tensor.detach_()
     for tensor in out:  # one at a time, as torch demands of views

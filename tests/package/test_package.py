@@ -68,7 +68,9 @@ def test_the_wheel(beside, wheel, clean, checkouts_result, tmp_path):
 
 def test_graphs_and_autograd_on_the_oldest_torch(wheel, clean, tmp_path):
     output(UV, "pip", "install", "--quiet", wheel, "torch==2.11.0", "pytest", "hypothesis", cwd=tmp_path, env=clean)
-    tests = [ROOT / "tests" / "python" / f"test_{name}.py" for name in ("graph_mode", "autograd", "interface")]
+    tests = [
+        ROOT / "tests" / "python" / f"test_{name}.py" for name in ("graph_mode", "autograd", "fake_quant", "interface")
+    ]
     subprocess.run(
         ["python", "-m", "pytest", "--quiet", "-p", "no:cacheprovider", *tests], cwd=tmp_path, env=clean, check=True
     )

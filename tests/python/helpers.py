@@ -16,6 +16,13 @@ LAYOUTS = ["plain", "paired", "gemm"]
 ACTIVATIONS = list(gq._native.operators["glu_quant"].words("activation"))
 GATES = ["left", "right", "interleaved"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+RECIPES = [
+    *(dict(fmt=fmt, square=square) for fmt in ("mxfp8", "mxfp6", "nvfp4", "fp8_block") for square in (False, True)),
+    dict(fmt="nvfp4", amax="group", rounding="stochastic", seed=3),
+    dict(fmt="nvfp4", scale_rule="search"),
+    dict(fmt="mxfp4", scale_rule="search"),
+    dict(fmt="fp8_block", scale_rule="rceil"),
+]
 GPT_OSS = dict(gate="interleaved", alpha=1.702, limit=7.0, up_bias=1.0)
 
 
@@ -49,7 +56,8 @@ def raw(array):
 def arrays(result):
     """Every output of any call."""
     if isinstance(result, gq.MxTensor):
-        return [result.data, result.scales, *([] if result.unpadded_ends is None else [result.group_ends])]
+        padded_ends = None if result.unpadded_ends is None else result.group_ends
+        result = (result.data, result.scales, padded_ends, result.amax, result.global_scale)
     if isinstance(result, gq.MxPair):
         result = (result.row, result.col, result.row_weight_grad)
     if isinstance(result, (tuple, list)):
@@ -104,6 +112,14 @@ CALLS = {
     "glu_quant": lambda x, ends: (gq.glu_quant, [x], dict(smooth=per_column(x))),
     "glu_quant_blocks": lambda x, ends: (gq.glu_quant, [x], dict(fmt="e4m3", block=128)),
     "quant": lambda x, ends: (gq.quant, [x], dict(fmt="e4m3")),
+    "nvfp4": lambda x, ends: (
+        gq.glu_mx_quant,
+        [x],
+        dict(fmt="nvfp4", layout="gemm", group_ends=ends, amax="group", hadamard=True, rounding="stochastic", seed=5),
+    ),
+    "nvfp4_given": lambda x, ends: (gq.mx_quant, [x], dict(fmt="nvfp4", amax=per_column(x)[:1], square=True)),
+    "fp8_block": lambda x, ends: (gq.mx_quant, [x], dict(fmt="fp8_block", layout="gemm")),
+    "mxfp6": lambda x, ends: (gq.mx_quant, [x], dict(fmt="mxfp6", axes="col", scale_rule="search")),
     "pair": lambda x, ends: (
         lambda gate, up, **options: gq.glu_mx_quant((gate, up), **options),
         x.chunk(2, -1),

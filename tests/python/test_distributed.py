@@ -12,7 +12,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import gatequant as gq
 from gatequant.distributed import paired_columns
-from helpers import CALLS, GATES, LAYOUTS, arrays, assert_same, call, randn
+from helpers import CALLS, GATES, LAYOUTS, RECIPES, arrays, assert_same, call, randn
 
 WHOLE, ROWS, COLUMNS, PAIRED = Replicate(), Shard(0), Shard(1), paired_columns()
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
@@ -75,6 +75,49 @@ def whole_blocks_need_no_communication(mesh):
             split, options = COLUMNS if gate == "interleaved" else PAIRED, dict(gate=gate, layout=layout, axes=cols)
             local(gq.glu_mx_quant, dict(x=(x, split)), **options)
             local(gq.glu_backward_mx_quant, dict(grad=(grad, COLUMNS), x=(x, split)), **options)
+
+
+def recipes_give_the_whole_matrix_s_bytes(mesh):
+    x, ends = randn(256, 512) * torch.linspace(1, 9, 512).bfloat16(), torch.tensor([0, 44, 128, 129, 200, 256])
+    random = dict(rounding="stochastic", seed=11)
+    for split in (ROWS, COLUMNS):
+        for recipe in RECIPES:
+            for function in (gq.mx_quant, round_trip, gq.fake_quant):
+                check(mesh, function, dict(v=(x, split)), communicates=recipe["fmt"] == "nvfp4", **recipe)
+        given = dict(v=(x, split), amax=(torch.tensor([9.0]),), seed=(torch.tensor([4]),))
+        check(mesh, round_trip, given, communicates=False, fmt="nvfp4", rounding="stochastic")
+        by_group = dict(v=(x, split), group_ends=(ends, ROWS if split is ROWS else WHOLE))
+        check(mesh, round_trip, by_group, communicates=split is COLUMNS, fmt="nvfp4", amax="group")
+        check(mesh, round_trip, by_group, communicates=True, fmt="nvfp4")
+        check(mesh, round_trip, dict(v=(x, split)), communicates=split is COLUMNS, fmt="nvfp4", amax="row", axes="row")
+        check(
+            mesh,
+            gq.mx_quant,
+            dict(v=(x, split)),
+            communicates=True,
+            fmt="nvfp4",
+            layout="gemm",
+            axes="col",
+            hadamard=True,
+        )
+        check(mesh, round_trip, dict(v=(x, split)), communicates=True, fmt="fp8_block", layout="gemm")
+    check(mesh, gq.fake_quant, dict(v=(x[:77, :33], ROWS)), communicates=False, **random)
+    check(mesh, gq.fake_quant, dict(v=(x[:77, :33], ROWS)), communicates=True, fmt="nvfp4")
+    for split in (ROWS, Shard(2)):
+        check(mesh, gq.fake_quant, dict(v=(x.view(4, 64, 512), split)), communicates=False, **random)
+    for gate, split in (("left", PAIRED), ("interleaved", COLUMNS)):
+        check(mesh, gq.glu_mx_quant, dict(x=(x, split)), communicates=True, gate=gate, fmt="nvfp4", **random)
+        backward = dict(grad=(x[:, :256], COLUMNS), x=(x, split))
+        check(mesh, gq.glu_backward_mx_quant, backward, communicates=gate == "left", gate=gate, **random)
+
+    def quantize(w):
+        return gq.fake_quant(w, "nvfp4", **random)
+
+    for run in (quantize, torch.compile(quantize, fullgraph=True, backend="aot_eager")):
+        w = spread(mesh, x, ROWS).requires_grad_()
+        result = run(w)
+        (result * 2).sum().backward()
+        assert_same([result.full_tensor(), w.grad.full_tensor()], [quantize(x), torch.full_like(x, 2)])
 
 
 def other_placements_are_redistributed(mesh):
@@ -146,6 +189,7 @@ def run_rank(rank, meeting_file):
     dist.init_process_group("gloo", f"file://{meeting_file}", timedelta(seconds=120), world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
     whole_blocks_need_no_communication(mesh)
+    recipes_give_the_whole_matrix_s_bytes(mesh)
     other_placements_are_redistributed(mesh)
     the_rest_is_refused(mesh)
     graphs_take_dtensors(mesh)

@@ -152,7 +152,7 @@ def test_out_in_an_exported_program_takes_on_the_new_ends(layout, strict):
 
 
 def test_exported_programs_are_saved_and_loaded():
-    module, file = Module(["dual_axis", "glu_mx", "backward", "glu_quant", "pair"]), io.BytesIO()
+    module, file = Module(["dual_axis", "glu_mx", "backward", "glu_quant", "pair", "nvfp4"]), io.BytesIO()
     sizes = ({0: torch.export.Dim("rows", min=65)}, None)
     torch.export.save(torch.export.export(module, inputs(70), dynamic_shapes=sizes), file)
     assert_same(torch.export.load(file).module()(*inputs(300)), module(*inputs(300)))
@@ -169,6 +169,10 @@ def test_opcheck(name):
         torch.library.opcheck(
             op, tree_map_only(torch.Tensor, lambda t: t.view(torch.uint8) if t.itemsize == 1 else t, args)
         )
+
+
+def test_opcheck_of_fake_quant():
+    torch.library.opcheck(torch.ops.gatequant.fake_quant.default, (randn(2, 3, 64).requires_grad_(), "nvfp4"))
 
 
 @each_call

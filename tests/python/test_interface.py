@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gatequant as gq
-from gatequant import _native, _operators, _pairs
+from gatequant import _mx, _native, _operators, _pairs
 from samples import ROOT
 
 each_function = pytest.mark.parametrize("name", [name for name in gq.__all__ if "quant" in name])
@@ -29,6 +29,8 @@ def test_operators_have_the_functions_names_and_defaults(name):
     wanted = {key: parameter.default for key, parameter in parameters_of(name).items()}
     if "x" in wanted:
         wanted["up"] = None
+    if "seed" in wanted:
+        wanted |= dict(amax=None, amax_scope="tensor", seed_value=None, first_row=0, first_col=0)
     if "clamp_value" in wanted:
         wanted["clamp_value"] = 128  # the function has None for it, to tell whether it was given
     assert {
@@ -43,21 +45,26 @@ def test_each_argument_reaches_its_place_in_the_schema(name, monkeypatch):
 
     monkeypatch.setattr(_operators, "run", stop)
     monkeypatch.setattr(_pairs, "run", stop)
-    monkeypatch.setattr(_pairs, "mx_places", lambda *_: [0] * 6)
+    monkeypatch.setattr(_mx, "run", stop)
+    monkeypatch.setattr(_pairs, "mx_places", lambda *_: [0] * 10)
     monkeypatch.setattr(_operators, "_dst_type_number", str)
     with pytest.raises(LookupError) as passed:
         getattr(gq, name)(**{key: ("x", "up") if key == "x" else key for key in parameters_of(name)})
-    assert list(passed.value.args) == [argument.name for argument in schema_of(name)]
+    # A word for amax is its scope, and a seed that is no array is its value. Later arguments are left out.
+    names = {"amax_scope": "amax", "amax": None, "seed": None, "seed_value": "seed", "first_row": "", "first_col": ""}
+    wanted = [names.get(argument.name, argument.name) for argument in schema_of(name)]
+    assert list(passed.value.args) == [value for value in wanted if value != ""]
 
 
 @each_function
 def test_the_literal_types_list_the_librarys_words(name):
     for key, parameter in parameters_of(name).items():
-        if key != "fmt":  # which also takes dtypes
-            literal = typing.get_origin(parameter.annotation) is typing.Literal
-            assert set(typing.get_args(parameter.annotation) if literal else ()) == set(
-                _native.operators[name].words(key)
-            )
+        if key not in ("fmt", "dst_type"):  # which also take dtypes
+            kinds = [parameter.annotation, *typing.get_args(parameter.annotation)]
+            words = {
+                word for kind in kinds if typing.get_origin(kind) is typing.Literal for word in typing.get_args(kind)
+            }
+            assert words == set(_native.operators[name].words("amax_scope" if key == "amax" else key))
 
 
 def test_the_declared_abi_is_torchs():

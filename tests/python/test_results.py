@@ -1,6 +1,7 @@
 """A result stands alone, and what 0.1.0 stored still opens."""
 
 import copy
+import dataclasses
 import io
 import pickle
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import gatequant as gq
-from helpers import CALLS, LAYOUTS, assert_same, call, poison, randn, to_numpy
+from helpers import CALLS, LAYOUTS, RECIPES, arrays, assert_same, call, poison, randn, to_numpy, wide
 
 each_host = pytest.mark.parametrize("host", [torch.clone, to_numpy], ids=["torch", "numpy"])
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -56,6 +57,31 @@ def test_results_can_be_copied_and_pickled(ends):
     for clone in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair))):
         assert clone.col.allow_unused_rows == pair.col.allow_unused_rows
         assert_same(values(clone), values(pair))
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "gate_gelu"])
+def test_results_move(name):
+    result = call(name, randn(42, 136), torch.tensor([5, 42]))
+    assert_same(result.to("cpu"), result)
+    moved = result.to("meta")
+    assert [(t.is_meta, t.dtype, t.stride()) for t in arrays(moved)] == [
+        (True, t.dtype, t.stride()) for t in arrays(result)
+    ]
+    for side in moved if isinstance(moved, gq.MxPair) else ():
+        assert side is None or side.dequantize().is_meta
+
+
+@each_host
+@pytest.mark.parametrize("layout", ["plain", "gemm"])
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+def test_a_recipe_s_result_describes_itself(host, layout, recipe):
+    v = host(wide(300, 260))
+    options = recipe | dict(group_ends=[44, 44, 300], layout="plain" if recipe["fmt"] == "mxfp6" else layout)
+    for side in copy.deepcopy(gq.mx_quant(v, **options)):
+        wanted = gq.fake_quant(v, axis=side.axis, group_ends=[44, 44, 300], **recipe)
+        assert_same(side.dequantize("bfloat16"), wanted)
+        other_order = side.scales.T.copy().T if host is to_numpy else side.scales.T.contiguous().T
+        assert_same(dataclasses.replace(side, scales=other_order, amax=None).dequantize("bfloat16"), wanted)
 
 
 def test_wrapped_blocks_take_a_dtype_as_their_format():

@@ -151,3 +151,29 @@ def test_a_gradient_does_not_vanish_into_torchao():
     converted = gq.mx_quant(wide(64, 128).requires_grad_()).row.to_torchao()
     with pytest.raises(RuntimeError, match="fake_quant"):
         converted.backward(wide(64, 128))
+
+
+@pytest.mark.parametrize("square", [False, True])
+@pytest.mark.parametrize(
+    ("fmt", "layout"),
+    [
+        ("e2m3", "plain"),
+        ("e3m2", "plain"),
+        *((fmt, layout) for fmt in ("nvfp4", "fp8_block") for layout in ("plain", "gemm")),
+    ],
+)
+def test_the_other_formats_convert(fmt, layout, square):
+    """torchao multiplies NVFP4's two scales first, which can change the last bit."""
+    for side in gq.mx_quant(wide(256, 384), fmt=fmt, layout=layout, square=square):
+        wanted = side.dequantize() if side.axis == "row" else side.dequantize().T
+        converted = side.to_torchao(torch.float32).dequantize(torch.float32)
+        torch.testing.assert_close(converted, wanted, rtol=2**-22 if fmt == "nvfp4" else 0, atol=0)
+
+
+def test_nvfp4_that_torchao_cannot_hold():
+    v = wide(48, 64)
+    assert gq.mx_quant(v, fmt="nvfp4", layout="gemm").col.to_torchao().shape == (64, 48)
+    with pytest.raises(ValueError, match="hadamard"):
+        gq.mx_quant(v, fmt="nvfp4", layout="gemm", hadamard=True).col.to_torchao()
+    with pytest.raises(ValueError, match="global_scale must have one entry"):
+        gq.mx_quant(v, fmt="nvfp4", axes="row", amax="row").row.to_torchao()
