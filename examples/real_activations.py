@@ -1,4 +1,4 @@
-"""Both operators on the feed-forward pre-activations of real models, which it downloads from Hugging Face.
+"""Both operators, and every format, on the feed-forward pre-activations of real models from Hugging Face.
 
 Each model reads a text. Every layer's gate and up projections are captured and stacked, one layer a group,
 as the experts of a mixture would be. Errors are measured for each layer, against float32.
@@ -8,6 +8,7 @@ import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,15 @@ import gatequant as gq
 
 PROJECTIONS = [("gate_proj", "up_proj"), ("wi_0", "wi_1")]  # as Llama and T5 name them
 DUAL_AXIS_MODES = [("e4m3", 0), ("e4m3", 1), ("e5m2", 0), ("e5m2", 1), ("e2m1", 0), ("e1m2", 0)]
+FORMATS: list[dict[str, Any]] = [
+    *({"fmt": fmt} for fmt in ("fp8_block", "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "e1m2")),
+    {"fmt": "e2m1", "scale_rule": "even"},
+    {"fmt": "e2m1", "scale_rule": "search"},
+    {"fmt": "nvfp4", "amax": "group"},
+    {"fmt": "nvfp4", "amax": "group", "scale_rule": "search"},
+    {"fmt": "nvfp4", "amax": "group", "rounding": "stochastic", "seed": 0},
+    {"fmt": "nvfp4", "amax": "group", "layout": "gemm", "hadamard": True},
+]
 
 
 @torch.no_grad()
@@ -68,6 +78,16 @@ def show_swiglu(captured: Tensor) -> None:
         by_col = gq.MxTensor(y.y2, y.mx_scale2, (len(x), cols), fmt, "col", "paired", ends).dequantize()
         timing = speed(partial(call, out=y), [x, *y])
         print(f"{f'  {fmt}, scale_alg={scale_alg}':32}{timing}{quality(exact, by_row)}{quality(exact, by_col)}")
+
+    print(f"{'glu_mx_quant':32}{'ms':>7}{'GB/s':>7}{'dB, rows':>17}{'dB, columns':>17}")
+    for options in FORMATS:
+        quantize = partial(gq.glu_mx_quant, x, group_ends=ends, **options)
+        pair = quantize()
+        sides = [side for side in pair if side is not None]
+        timing = speed(partial(quantize, out=pair), [x, *(part for side in sides for part in (side.data, side.scales))])
+        words = [options[key] for key in ("fmt", "scale_rule", "rounding") if key in options]
+        name = ", ".join(words + ["hadamard"] * ("hadamard" in options))
+        print(f"  {name:30}{timing}{''.join(quality(exact, side.dequantize()) for side in sides)}")
 
 
 def show_geglu(captured: Tensor) -> None:

@@ -14,7 +14,6 @@ import torch
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from gatequant import _autograd, _library
@@ -149,12 +148,15 @@ def _local_ends(ends: torch.Tensor, matrix: DTensor, splits: list[_Split], rows:
 def _place_in_whole(call: _Call, splits: list[_Split]) -> tuple[int, int]:
     """The first row and column of this rank's part."""
     matrix, mesh = call.matrix, call.matrix.device_mesh
-    by_rows = [Shard(0) if split is _Split.ROWS else Replicate() for split in splits]
-    first_row = compute_local_shape_and_global_offset(matrix.shape, mesh, by_rows)[1][0] * math.prod(matrix.shape[1:-1])
-    if _Split.COLUMNS not in splits:
-        return first_row, 0
-    mesh_dim, width = splits.index(_Split.COLUMNS), call.whole.columns * (2 if "grad" in call.options else 1)
-    return first_row, mesh.get_local_rank(mesh_dim) * (width // mesh.size(mesh_dim))
+    start, size, first_col = 0, matrix.shape[0], 0
+    for mesh_dim, split in enumerate(splits):
+        part, parts = mesh.get_local_rank(mesh_dim), mesh.size(mesh_dim)
+        if split is _Split.ROWS:  # as torch.chunk divides them
+            chunk = -(-size // parts)
+            start, size = start + part * chunk, max(0, min(chunk, size - part * chunk))
+        elif split is _Split.COLUMNS:
+            first_col = part * (call.whole.columns // parts) * (2 if "grad" in call.options else 1)
+    return start * math.prod(matrix.shape[1:-1]), first_col
 
 
 def _shared_amax(operator: str, local: dict[str, Any], call: _Call, splits: list[_Split]) -> torch.Tensor:

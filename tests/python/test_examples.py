@@ -133,7 +133,7 @@ def test_real_activations(folders, capsys):
     out = capsys.readouterr().out
     assert re.findall(r"(\d) layers of \[\d+, 2 x 72\]", out) == ["3", "2"]
     worst = [float(db) for db in re.findall(r"\( ?([\d.]+)\)", out)]
-    assert len(worst) == 14
+    assert len(worst) == 14 + 2 * len(real_activations.FORMATS)
     assert min(worst[:6]) > 25  # INT8 and E4M3
     assert min(worst) > 12
 

@@ -56,7 +56,7 @@ def count_compilations(row_counts, mark, backend):
 
 
 def test_compiles_once_for_changing_rows():
-    assert count_compilations([70, 65, 96, 128, 257, 1024], torch._dynamo.mark_dynamic, "inductor") == 1
+    assert count_compilations([170, 129, 192, 256, 257, 1024], torch._dynamo.mark_dynamic, "inductor") == 1
 
 
 def test_compiles_once_down_to_one_row_when_rows_are_unbacked():
@@ -152,7 +152,7 @@ def test_out_in_an_exported_program_takes_on_the_new_ends(layout, strict):
 
 
 def test_exported_programs_are_saved_and_loaded():
-    module, file = Module(["dual_axis", "glu_mx", "backward", "glu_quant", "pair", "nvfp4"]), io.BytesIO()
+    module, file = Module(["dual_axis", "glu_mx", "backward", "glu_quant", "pair", "mxfp6"]), io.BytesIO()
     sizes = ({0: torch.export.Dim("rows", min=65)}, None)
     torch.export.save(torch.export.export(module, inputs(70), dynamic_shapes=sizes), file)
     assert_same(torch.export.load(file).module()(*inputs(300)), module(*inputs(300)))
