@@ -1,6 +1,8 @@
 // What an operator needs from the array library that calls it: NumPy or torch.
 #pragma once
 
+#include <array>
+#include <memory_resource>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,6 +15,16 @@ namespace gatequant::bindings {
 
 inline constexpr gq_dtype kUint8 = -1;  // packed FP4, where the host has no dtype for it
 inline constexpr gq_dtype kForeign = -2;
+
+// Memory for one call's lists, on the stack until it runs out. From the heap they cost a tenth of a small
+// call.
+class Arena : public std::pmr::monotonic_buffer_resource {
+ public:
+  Arena() : monotonic_buffer_resource(&bytes_, sizeof bytes_, std::pmr::new_delete_resource()) {}
+
+ private:
+  std::array<std::byte, 4096> bytes_;
+};
 
 // A host's array, borrowed for one call.
 struct Array {

@@ -69,7 +69,7 @@ struct Operator {
   std::string_view returns;  // in torch's schema language
   Request (*preset)(Options& options);
 
-  // `arguments` has a value for each field. None gives its default.
+  // `arguments` has values for the first fields. The others, and None, give the defaults.
   void run(Host& host, std::span<const Value> arguments, Out out) const;
 };
 

@@ -88,9 +88,10 @@ class HostCall {
  public:
   HostCall(const Operator& op, Host& host, std::span<const Value> arguments, Out out)
       : host_(host), out_(out) {
-    const auto arrays = std::ranges::count_if(op.fields, &Field::is_array);
+    const auto arrays = std::ranges::count_if(
+        arguments, [](const Value& value) { return std::holds_alternative<Array>(value); });
     operands_.reserve(static_cast<size_t>(arrays) + (out ? out->size() : 0));  // so that no tensor moves
-    for (size_t i = 0; i < op.fields.size(); ++i) {
+    for (size_t i = 0; i < arguments.size(); ++i) {
       const Field& field = op.fields[i];
       const Array* array = std::get_if<Array>(&arguments[i]);
       field.set(options_, arguments[i],
@@ -113,15 +114,15 @@ class HostCall {
   void quantize() {
     for (Operand& operand : operands_) read(operand);
     Call call(request_);
-    ByRole<gq_tensor> fresh;
+    std::array<gq_tensor, kChoices<Role>.size()> fresh;
     ByRole<const gq_tensor*> outputs;
     for (const auto& [role, word, field] : kChoices<Role>) {
-      fresh[role] = call.describe(role);
-      if (fresh[role].rank == 0) continue;
+      gq_tensor& tensor = fresh[static_cast<size_t>(role)] = call.describe(role);
+      if (tensor.rank == 0) continue;
       // fake_quant's one result is its values.
       const bool is_result = !request_.as_values || role == Role::kRowData || role == Role::kColData;
-      if (!is_result) allocate(fresh[role], false);
-      outputs[role] = is_result ? provide(request_.names->output(role), fresh[role]) : &fresh[role];
+      if (!is_result) allocate(tensor, false);
+      outputs[role] = is_result ? provide(request_.names->output(role), tensor) : &tensor;
     }
     const gq_context context = begin_work(call.device());
     gatequant::run(call.plan(outputs), call.device(), &context);
@@ -236,7 +237,8 @@ class HostCall {
   Out out_;
   Options options_;
   Request request_{};
-  std::vector<Operand> operands_;
+  Arena arena_;
+  std::pmr::vector<Operand> operands_{&arena_};
   size_t outputs_ = 0;
   // Of the first argument that has several, without those of size 1.
   std::vector<int64_t> leading_;

@@ -53,18 +53,19 @@ nb::object run_on_torch(const Operator& op, const nb::tuple& arguments, nb::hand
     eager = eager && plain && !is_tracked(value);
   };
   torch::failure.reset();
-  std::vector<Value> values(op.fields.size());
-  std::vector<PyObject*> arrays;
+  Arena arena;
+  std::pmr::vector<Value> values(std::min(op.fields.size(), arguments.size()), &arena);
+  std::pmr::vector<PyObject*> arrays(&arena);
   arrays.reserve(values.size());
   if (!out.is_none()) {
     for (const nb::handle tensor : nb::borrow<nb::list>(out)) check_tensor("out", tensor);
     arrays.push_back(out.ptr());
   }
-  for (size_t i = 0; i < std::min(values.size(), arguments.size()); ++i) {
+  for (size_t i = 0; i < values.size(); ++i) {
     const Field& field = op.fields[i];
-    const nb::handle value = arguments[i];
+    const nb::handle value = PyTuple_GET_ITEM(arguments.ptr(), i);
     if (field.is_array()) arrays.push_back(value.ptr());
-    if ((field.takes_none() && value.is_none()) || (field.kind == Kind::kSize && !eager)) continue;
+    if ((value.is_none() && field.takes_none()) || (field.kind == Kind::kSize && !eager)) continue;
     if (field.is_array()) {
       check_tensor(field.name, value);
       continue;

@@ -156,15 +156,17 @@ Value scalar_from(const Field& field, nb::handle object) {
 
 nb::object run_on_numpy(const Operator& op, const nb::tuple& arguments, nb::handle out) {
   require(arguments.size() <= op.fields.size(), op.name, " takes ", op.fields.size(), " arguments");
-  std::vector<Value> values(op.fields.size());
-  for (size_t i = 0; i < arguments.size(); ++i) {
+  Arena arena;
+  std::pmr::vector<Value> values(arguments.size(), &arena);
+  for (size_t i = 0; i < values.size(); ++i) {
     const Field& field = op.fields[i];
-    if (field.takes_none() && arguments[i].is_none()) continue;
-    values[i] = field.is_array() ? array_from(field.name, arguments[i]) : scalar_from(field, arguments[i]);
+    const nb::handle value = PyTuple_GET_ITEM(arguments.ptr(), i);
+    if (value.is_none() && field.takes_none()) continue;
+    values[i] = field.is_array() ? array_from(field.name, value) : scalar_from(field, value);
   }
 
   const nb::tuple held = out.is_none() ? nb::tuple() : nb::tuple(out);  // another thread could empty a list
-  std::vector<Array> given;
+  std::pmr::vector<Array> given(&arena);
   given.reserve(held.size());
   for (const nb::handle array : held) {
     given.push_back(array_from("out", array));

@@ -18,8 +18,8 @@ void register_operators(const char* extension);
 // Takes the arguments from `stack` and leaves the results there.
 void run_on_stack(const Operator& op, Form form, Slot* stack);
 
-// A value for each field, during an eager call. Each would take as long to cross torch's ABI as to quantize.
-inline thread_local std::vector<Value>* eager_values = nullptr;
+// The arguments of an eager call. Options would take as long to cross torch's ABI as a small call's work.
+inline thread_local std::pmr::vector<Value>* eager_values = nullptr;
 
 // This thread's latest failure in an operator. An exception loses its kind on its way through torch.
 inline thread_local std::optional<CallError> failure;

@@ -205,17 +205,19 @@ void run_on_stack(const Operator& op, Form form, Slot* stack) {
   // All of the stack is taken before anything can fail.
   const Slot* next = stack;
   const auto outputs = form.into ? adopt_list(*next++) : std::vector<Owned<Tensor>>();
-  std::vector<Argument> arguments(op.fields.size());
+  Arena arena;
+  std::pmr::vector<Argument> arguments(op.fields.size(), &arena);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!form.eager || op.fields[i].is_array()) arguments[i] = adopt(op.fields[i], *next++);
   }
 
   require(!form.eager || eager_values != nullptr, "", "an operator that starts with _ is gatequant's own");
-  std::vector<Value> values = form.eager ? std::move(*eager_values) : std::vector<Value>(arguments.size());
+  std::pmr::vector<Value> own_values(form.eager ? 0 : arguments.size(), &arena);
+  auto& values = form.eager ? *eager_values : own_values;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].index() > 0) values.at(i) = value_from(op.fields[i], arguments[i]);
   }
-  std::vector<Array> given(outputs.size());
+  std::pmr::vector<Array> given(outputs.size(), &arena);
   for (size_t i = 0; i < given.size(); ++i) given[i] = view_of("out", outputs[i].get(), true);
 
   TorchHost host;

@@ -35,10 +35,10 @@ _ROLES += ("row_amax", "row_global_scale", "col_amax", "col_global_scale")
 _places: dict[tuple[object, ...], tuple[int, ...]] = {}
 
 
-def mx_places(*options: Any) -> tuple[int, ...]:
+def mx_places(operator: str, fmt: str, axes: str, layout: str, grouped: bool, weighted: bool) -> tuple[int, ...]:
     """Where each of _ROLES is among an MX operator's outputs, or -1."""
+    options = (operator, fmt, axes, layout, grouped, weighted)
     if (places := _places.get(options)) is None:
-        operator, fmt, axes, layout, grouped, weighted = options
         present = {"v": True, "x": True, "group_ends": grouped, "row_weight": weighted}
         arrays = {name: np.empty((0, 0)) for name in present if present[name]}
         outputs = describe(operator, arrays | {"fmt": fmt, "axes": axes, "layout": layout}).outputs

@@ -1,6 +1,5 @@
 """Sends a call to NumPy or torch, whichever its first argument belongs to."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,8 +42,10 @@ def run(operator: str, arguments: tuple[Any, ...], out: list[Any] | None) -> Any
     )
 
 
-def ends_like(ends: Sequence[int], matrix: Any) -> Any:
-    """Group ends given as a list, as an array of the matrix's kind."""
+def ends_like(ends: Any, matrix: Any) -> Any:
+    """Group ends given as a list become an array of the matrix's kind."""
+    if not isinstance(ends, SEQUENCES):
+        return ends
     if not WHY_NO_TORCH and isinstance(matrix, _torch.Tensor):
         return _torch.torch.tensor(ends, dtype=None if ends else _torch.torch.int64, device=matrix.device)
     return np.array(ends, None if ends else np.int64)

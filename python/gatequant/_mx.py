@@ -1,7 +1,7 @@
 """The public calls that take a block format. _operators.py says what all calls have in common."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from gatequant._hosts import SEQUENCES, ends_like, format_name, run
 from gatequant._operators import Activation, Axes, Gate, Rounding, ScaleRule, halves
@@ -30,20 +30,9 @@ def mx_quant(
     `group_ends` holds each group's end row. With `allow_unused_rows` the last may stop short; later rows are not
     read, and give zeros. The "gemm" layout is the one that scaled matrix products take.
     """
-    mx = (
-        format_name(fmt),
-        axes,
-        scale_rule,
-        rounding,
-        layout,
-        group_ends,
-        allow_unused_rows,
-        square,
-        hadamard,
-        amax,
-        seed,
-    )
-    return run_mx("mx_quant", (v,), mx, (), False, out)
+    mx = (format_name(fmt), axes, scale_rule, rounding, layout)
+    recipe = recipe_arguments(square, hadamard, amax, seed)
+    return run_mx("mx_quant", (v,), mx, group_ends, (allow_unused_rows,), recipe, out)
 
 
 def glu_mx_quant(
@@ -74,20 +63,9 @@ def glu_mx_quant(
     """
     gates, up = halves(x) if isinstance(x, SEQUENCES) else (x, None)
     inputs = (gates, activation, gate, alpha, limit, up_bias, row_weight)
-    mx = (
-        format_name(fmt),
-        axes,
-        scale_rule,
-        rounding,
-        layout,
-        group_ends,
-        allow_unused_rows,
-        square,
-        hadamard,
-        amax,
-        seed,
-    )
-    return run_mx("glu_mx_quant", inputs, mx, (up,), False, out)
+    mx = (format_name(fmt), axes, scale_rule, rounding, layout)
+    recipe = recipe_arguments(square, hadamard, amax, seed)
+    return run_mx("glu_mx_quant", inputs, mx, group_ends, (up, allow_unused_rows), recipe, out)
 
 
 def glu_backward_mx_quant(
@@ -119,20 +97,9 @@ def glu_backward_mx_quant(
     """
     gates, up = halves(x) if isinstance(x, SEQUENCES) else (x, None)
     inputs = (grad, gates, activation, gate, alpha, limit, up_bias, row_weight)
-    mx = (
-        format_name(fmt),
-        axes,
-        scale_rule,
-        rounding,
-        layout,
-        group_ends,
-        allow_unused_rows,
-        square,
-        hadamard,
-        amax,
-        seed,
-    )
-    return run_mx("glu_backward_mx_quant", inputs, mx, (up,), row_weight is not None, out)
+    mx = (format_name(fmt), axes, scale_rule, rounding, layout)
+    recipe = recipe_arguments(square, hadamard, amax, seed)
+    return run_mx("glu_backward_mx_quant", inputs, mx, group_ends, (up, allow_unused_rows), recipe, out)
 
 
 def fake_quant(
@@ -151,9 +118,8 @@ def fake_quant(
     out: Array | None = None,
 ) -> Array:
     """One side of `mx_quant`, dequantized to `v`'s dtype and shape in the same pass. Its gradient is the identity."""
-    ends = ends_like(group_ends, v) if isinstance(group_ends, SEQUENCES) else group_ends
-    arguments: tuple[Any, ...] = (v, format_name(fmt), axis, scale_rule, rounding, ends, allow_unused_rows)
-    if square or hadamard or seed is not None or type(amax) is not str or amax != "tensor":
-        arguments += recipe_arguments(square, hadamard, amax, seed)
-    result: Array = run("fake_quant", arguments, None if out is None else [out])
+    ends = None if group_ends is None else ends_like(group_ends, v)
+    arguments = (v, format_name(fmt), axis, scale_rule, rounding, ends, allow_unused_rows)
+    recipe = recipe_arguments(square, hadamard, amax, seed)
+    result: Array = run("fake_quant", arguments + recipe, None if out is None else [out])
     return result if out is None else out

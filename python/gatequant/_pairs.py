@@ -1,18 +1,23 @@
 """Runs an MX operator, and makes an MxPair of its outputs."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from numpy import integer, ndarray
 
 from gatequant._describe import mx_places
-from gatequant._hosts import SEQUENCES, ends_like, is_exporting, run
+from gatequant._hosts import ends_like, is_exporting, run
 from gatequant._results import MxPair, MxTensor
+
+# Calling these two is quicker than calling the class.
+_new = object.__new__
+_fill: Any = MxTensor.__init__
 
 
 def recipe_arguments(square: bool, hadamard: bool, amax: Any, seed: Any) -> tuple[Any, ...]:
-    """The operators take a word or a number in one argument, and an array in another."""
+    """The operators take a word or a number in one argument, and an array in another. Defaults are left out."""
+    if not (square or hadamard) and seed is None and type(amax) is str and amax == "tensor":
+        return ()
     scope, given = (amax, None) if isinstance(amax, str) else ("tensor", amax)
     if seed is None or (hasattr(seed, "ndim") and not isinstance(seed, integer)):
         return square or False, hadamard or False, scope, given, seed
@@ -50,48 +55,51 @@ def _write_description(side: MxTensor[Any], *fields: Any) -> None:
 
 
 def run_mx(
-    operator: str, source: Sequence[Any], mx: Sequence[Any], up: Sequence[Any], weighted: bool, out: MxPair[Any] | None
+    operator: str,
+    source: tuple[Any, ...],
+    options: tuple[Any, ...],
+    given_ends: Any,
+    appended: tuple[Any, ...],
+    recipe: tuple[Any, ...],
+    out: MxPair[Any] | None,
 ) -> MxPair[Any]:
-    """`source` is the arguments before the MX options, and `up` holds that argument if the operator has it."""
-    fmt, axes, scale_rule, rounding, layout, given_ends, unused, square, hadamard, amax, seed = mx
+    """The arguments come in the schema's order. This runs in every small call, so it is written for few steps."""
+    fmt, axes, _, _, layout = options
     first, ends = source[0], None  # torch 2.11 cannot export a parameter's own None
     if given_ends is not None:
-        ends = ends_like(given_ends, first) if isinstance(given_ends, SEQUENCES) else given_ends
-    arguments = (*source, fmt, axes, scale_rule, rounding, layout, ends, *up, unused)
-    recipe = None
-    if square or hadamard or seed is not None or type(amax) is not str or amax != "tensor":
-        arguments += (recipe := recipe_arguments(square, hadamard, amax, seed))
-    places = mx_places(operator, fmt, axes, layout, ends is not None, weighted)
+        ends = given_ends if type(given_ends) is type(first) else ends_like(given_ends, first)
+    arguments = source + options + (ends,) + appended + recipe
+    backward = operator == "glu_backward_mx_quant"
+    places = mx_places(operator, fmt, axes, layout, ends is not None, backward and source[-1] is not None)
     row_data, row_scales, col_data, col_scales, padded, weight_grad, row_amax, row_global, col_amax, col_global = places
-    two_level = row_amax != col_amax
+    on_numpy, fill = isinstance(first, ndarray), _fill
     if out is None:
-        arrays = run(operator, arguments, None)
+        arrays, out = run(operator, arguments, None), _new(MxPair)
+        out.row = _new(MxTensor) if row_data >= 0 else None
+        out.col = _new(MxTensor) if col_data >= 0 else None
+        out.row_weight_grad = arrays[weight_grad] if weight_grad >= 0 else None
     else:
-        run(operator, arguments, arrays := _arrays_of(out, row_data >= 0, col_data >= 0, padded >= 0, two_level))
+        arrays = _arrays_of(out, row_data >= 0, col_data >= 0, padded >= 0, row_amax != col_amax)
+        run(operator, arguments, arrays)
+        if not on_numpy and is_exporting():
+            fill = _write_description
 
     if ends is not None and ends is given_ends:  # the caller may go on to change them
-        ends = ends.copy() if isinstance(ends, ndarray) else ends.clone()
-    sizes = first.shape  # slicing a torch.Size is slow enough to show in a small call
-    cols = sizes[-1] * 2 if operator == "glu_backward_mx_quant" else sizes[-1] // (2 if up and up[0] is None else 1)
+        ends = ends.copy() if on_numpy else ends.clone()
+    sizes = first.shape  # slicing a torch.Size is slow
+    halved = operator == "glu_mx_quant" and appended[0] is None
+    cols = sizes[-1] * 2 if backward else sizes[-1] // 2 if halved else sizes[-1]
     shape = (sizes[0] if len(sizes) == 2 else math.prod(sizes[:-1]), cols)
-    row: Any = None
-    col: Any = None
+    square, hadamard, scope = recipe[:3] if recipe else (False, False, "tensor")
+    unused = appended[-1]
+    # `out` is described anew, since its memory may now hold other groups, or another format of the same size.
     if row_data >= 0:
-        row = (arrays[row_data], arrays[row_scales], shape, fmt, "row", layout, ends, None, unused)
+        amax, scale = (arrays[row_amax], arrays[row_global]) if row_amax >= 0 else (None, None)
+        data, scales = arrays[row_data], arrays[row_scales]
+        fill(out.row, data, scales, shape, fmt, "row", layout, ends, None, unused, amax, scale, scope, square, False)
     if col_data >= 0:
-        stored, unpadded = (arrays[padded], ends) if padded >= 0 else (ends, None)
-        col = (arrays[col_data], arrays[col_scales], shape, fmt, "col", layout, stored, unpadded, unused)
-    if recipe or two_level:
-        scope = recipe[2] if recipe else "tensor"
-        nvfp4 = [arrays[place] if place >= 0 else None for place in (row_amax, row_global, col_amax, col_global)]
-        row = row and (*row, *nvfp4[:2], scope, bool(square), False)
-        col = col and (*col, *nvfp4[2:], scope, bool(square), bool(hadamard))
-    if out is None:
-        return MxPair(row and MxTensor(*row), col and MxTensor(*col), arrays[weight_grad] if weighted else None)
-    # Overwritten memory may now hold other groups, or another format of the same size.
-    fill: Any = _write_description if not isinstance(first, ndarray) and is_exporting() else MxTensor.__init__
-    if row:
-        fill(out.row, *row)
-    if col:
-        fill(out.col, *col)
+        amax, scale = (arrays[col_amax], arrays[col_global]) if col_amax >= 0 else (None, None)
+        data, scales = arrays[col_data], arrays[col_scales]
+        ends, own = (arrays[padded], ends) if padded >= 0 else (ends, None)
+        fill(out.col, data, scales, shape, fmt, "col", layout, ends, own, unused, amax, scale, scope, square, hadamard)
     return out
