@@ -47,7 +47,7 @@ def _fake_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     named = [*arguments.items(), *(("out", output) for output in arguments.get("out", ()))]
     (first, leader), *_ = tensors = [(name, t) for name, t in named if isinstance(t, torch.Tensor)]
     for name, tensor in tensors:  # a single meta tensor brings a whole call here, past the library's check
-        if tensor.device != leader.device:
+        if tensor.device != leader.device and not (name == "seed" and tensor.is_cpu):
             where = f"{name} is on {tensor.device}, but {first} is on {leader.device}"
             raise ValueError(f"{where}: all tensors must be on one device")
     _work_round_inductor([tensor for _, tensor in tensors], "out" in arguments)
