@@ -126,7 +126,7 @@ class FloatQuantizer : public BandBuffer {
         side.as_values ? tile_.col * byte_size(dtype) : packed_bytes(scheme_.element, tile_.col);
     values.cols = side.column_major ? width_ : tile_.cols;
     const RandomBits& random = plan_.random;
-    kernels_.float_loop(values.dtype, scheme_.element, side.as_values)(
+    kernels_.float_loop(values.dtype, side.as_values)(
         scheme_,
         {.values = values,
          .scales = {scratch_.scales, scratch_.factors},

@@ -157,7 +157,7 @@ struct Kernels {
   SourceLoop (*source_loop)(const Source&);
   // Activates, scales and encodes in one go: with nothing to measure, no value needs to wait.
   GivenScaleLoop (*given_scale_loop)(const Source&);
-  FloatLoop (*float_loop)(Dtype, Element, bool as_values);
+  FloatLoop (*float_loop)(Dtype, bool as_values);
   Encoders (*encoders)(Element, Rounding);
   WidenLoop (*widen_loop)(Element, Packing);
   DecodeLoop (*decode_loop)(Dtype, ScaleKind, Axis, bool careful);

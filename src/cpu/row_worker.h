@@ -32,7 +32,7 @@ class RowWorker {
         scratch_(scratch),
         source_(kernels, plan, false, scratch.source),
         dtype_(plan.source.col_factors != nullptr ? Dtype::kFloat32 : plan.source.dtype),
-        encode_(kernels.float_loop(dtype_, plan.scheme.element, false)),
+        encode_(kernels.float_loop(dtype_, false)),
         under_given_scales_(kernels.given_scale_loop(plan.source)),
         stream_(stream) {
     job_.scales = {&scale_, &factor_};

@@ -89,43 +89,72 @@ class ScaledRow {
   const RandomRow& random_;
 };
 
-template <Element kElement, Dtype kDtype, Path kPath>
-HWY_INLINE Bytes codes_at(const ScaledRow<kDtype, kPath>& row, const Grid& grid, int64_t col) {
-  constexpr Order kOrder = kKeyOrder<kDtype>;
-  if constexpr (kElement == Element::kInt8) {
-    return to_int8<kOrder, kPath == Path::kDivide>(row.scaled(col));
-  } else {
-    using E = Encoder<kElement, Rounding::kRint>;
-    constexpr bool kSnaps = kPath == Path::kStochasticMultiply || kPath == Path::kGeneral;
-    const Float values = kSnaps ? row.snapped(grid, col) : row.scaled(col);
-    const Halves first = halves_of<kOrder>(values.v[0], values.v[1]);
-    const Halves second = halves_of<kOrder>(values.v[2], values.v[3]);
-    const Fields fields =
-        kSnaps ? fields_of(first.upper, second.upper) : fields_of(sticky_keys(first), sticky_keys(second));
-    const Bytes codes = E::encode_scaled(fields);
-    // Snapped values are finite, so an exponent that is the NaN scale's byte is a NaN's.
-    return kPath == Path::kGeneral ? E::poison(codes, fields.exponent) : codes;
+template <Dtype kDtype, Path kPath>
+HWY_INLINE Fields fields_at(const ScaledRow<kDtype, kPath>& row, const Grid& grid, int64_t col) {
+  constexpr bool kSnaps = kPath == Path::kStochasticMultiply || kPath == Path::kGeneral;
+  const Float values = kSnaps ? row.snapped(grid, col) : row.scaled(col);
+  const Halves first = halves_of<kKeyOrder<kDtype>>(values.v[0], values.v[1]);
+  const Halves second = halves_of<kKeyOrder<kDtype>>(values.v[2], values.v[3]);
+  return kSnaps ? fields_of(first.upper, second.upper) : fields_of(sticky_keys(first), sticky_keys(second));
+}
+
+// Writes one row of a job, whose codes come from codes_at(col).
+template <Element kElement, class Codes>
+HWY_INLINE void write_codes(const FloatJob& job, int64_t row, Prefetcher prefetcher, Codes codes_at) {
+  RowWriter::Staging staging;
+  CodeWriter<traits(kElement).bits> out(job.out.line(row), job.values.cols, job.pack, job.stream, staging);
+  for (int64_t col = 0, cols = job.values.cols; col < cols; col += kStepValues) {
+    prefetcher.step();
+    Bytes codes[kStepValues / kBytes];
+    GQ_FOR_STEP(i, kBytes) codes[i / kBytes] = codes_at(col + i);
+    out.put(codes, col);
+  }
+  out.finish();
+}
+
+// The commonest schemes go from values to codes in one loop.
+template <Dtype kDtype, Element kElement, Path kPath>
+void encode_at_once(const Scheme& scheme, const FloatJob& job) {
+  RandomRow unused;
+  for (int64_t row = 0; row < job.values.rows; ++row) {
+    const ScaledRow<kDtype, kPath> in(scheme, job, row, unused);
+    write_codes<kElement>(job, row, {job.prefetch, row}, [&](int64_t col) GQ_STEP {
+      if constexpr (kElement == Element::kInt8) {
+        return to_int8<kKeyOrder<kDtype>, kPath == Path::kDivide>(in.scaled(col));
+      } else {
+        return Encoder<kElement, Rounding::kRint>::encode_scaled(fields_at(in, {}, col));
+      }
+    });
   }
 }
 
-template <Dtype kDtype, Element kElement, Path kPath>
-void encode_floats(const Scheme& shared_scheme, const FloatJob& shared_job) {
-  const Scheme scheme = shared_scheme;
-  const FloatJob job = shared_job;
-  const Grid grid = grid_for(kElement);
-  RowWriter::Staging staging;
+// The others take two, with a row of fields between them, so that formats and roundings do not multiply.
+template <Element kElement>
+void encode_fields(const FloatJob& job, int64_t row, const uint8_t* split) {
+  if constexpr (kElement != Element::kInt8) {
+    using E = Encoder<kElement, Rounding::kRint>;
+    write_codes<kElement>(job, row, {{}, 0}, [split, careful = job.careful](int64_t col) GQ_STEP {
+      const Fields fields = load_split(split + col * kFieldBytes);
+      // Careful rows are snapped, and so finite: an exponent that is the NaN scale's byte is a NaN's.
+      return careful ? E::poison(E::encode_scaled(fields), fields.exponent) : E::encode_scaled(fields);
+    });
+  }
+}
+
+template <Dtype kDtype, Path kPath>
+void encode_in_two_loops(const Scheme& scheme, const FloatJob& job) {
+  const auto encode = with(scheme.element, [](auto e) { return encode_fields<e()>; });
+  const Grid grid = grid_for(scheme.element);
+  alignas(kCacheLine) uint8_t split[kMaxRun * kFieldBytes];
   RandomRow random;
   for (int64_t row = 0; row < job.values.rows; ++row) {
     const ScaledRow<kDtype, kPath> in(scheme, job, row, random);
-    CodeWriter<traits(kElement).bits> out(job.out.line(row), job.values.cols, job.pack, job.stream, staging);
     Prefetcher prefetcher(job.prefetch, row);
-    for (int64_t col = 0; col < job.values.cols; col += kStepValues) {
+    for (int64_t col = 0, cols = job.values.cols; col < cols; col += kStepValues) {
       prefetcher.step();
-      Bytes codes[kStepValues / kBytes];
-      GQ_FOR_STEP(i, kBytes) codes[i / kBytes] = codes_at<kElement>(in, grid, col + i);
-      out.put(codes, col);
+      GQ_FOR_STEP(i, kBytes) store_split(fields_at(in, grid, col + i), split + (col + i) * kFieldBytes);
     }
-    out.finish();
+    encode(job, row, split);
   }
 }
 
@@ -160,18 +189,24 @@ void requantize(const Scheme& shared_scheme, const FloatJob& shared_job) {
   }
 }
 
-template <Dtype kDtype, Element kElement>
-void encode_floats_by_any_path(const Scheme& scheme, const FloatJob& job) {
-  const Path path = path_for(scheme, job);
-  if constexpr (kElement != Element::kInt8) {
-    if (path == Path::kMultiply) return encode_floats<kDtype, kElement, Path::kMultiply>(scheme, job);
-    if (path == Path::kStochasticMultiply)
-      return encode_floats<kDtype, kElement, Path::kStochasticMultiply>(scheme, job);
+template <Dtype kDtype>
+void encode_by_any_path(const Scheme& scheme, const FloatJob& job) {
+  using enum Element;
+  using enum Path;
+  const Element element = scheme.element;
+  switch (path_for(scheme, job)) {
+    case kMultiply:
+      return (element == kE2M1 ? encode_at_once<kDtype, kE2M1, kMultiply>
+                               : encode_in_two_loops<kDtype, kMultiply>)(scheme, job);
+    case kStochasticMultiply: return encode_in_two_loops<kDtype, kStochasticMultiply>(scheme, job);
+    case kDivide:
+      if (element == kInt8) return encode_at_once<kDtype, kInt8, kDivide>(scheme, job);
+      if (element == kE4M3) return encode_at_once<kDtype, kE4M3, kDivide>(scheme, job);
+      [[fallthrough]];
+    case kGeneral:
+      return (element == kInt8 ? encode_at_once<kDtype, kInt8, kGeneral>
+                               : encode_in_two_loops<kDtype, kGeneral>)(scheme, job);
   }
-  if constexpr (kElement == Element::kInt8 || kElement == Element::kE4M3) {
-    if (path == Path::kDivide) return encode_floats<kDtype, kElement, Path::kDivide>(scheme, job);
-  }
-  encode_floats<kDtype, kElement, Path::kGeneral>(scheme, job);
 }
 
 template <Dtype kDtype>
@@ -184,10 +219,9 @@ void requantize_by_any_path(const Scheme& scheme, const FloatJob& job) {
   }
 }
 
-inline FloatLoop float_loop(Dtype dtype, Element element, bool as_values) {
+inline FloatLoop float_loop(Dtype dtype, bool as_values) {
   return with(dtype, [&](auto d) -> FloatLoop {
-    if (as_values) return requantize_by_any_path<d()>;
-    return with(element, [&](auto e) -> FloatLoop { return encode_floats_by_any_path<d(), e()>; });
+    return as_values ? requantize_by_any_path<d()> : encode_by_any_path<d()>;
   });
 }
 

@@ -136,10 +136,12 @@ inline SourceLoop source_loop(const Source& source) {
 }
 
 inline GivenScaleLoop given_scale_loop(const Source& source) {
-  return with_source(source, source.clamp != INFINITY,
-                     [](auto dtype, auto activation, auto clamps) -> GivenScaleLoop {
-                       return forward_to_int8<dtype(), activation(), clamps()>;
-                     });
+  return with_source(
+      source, source.clamp != INFINITY, [](auto dtype, auto activation, auto clamps) -> GivenScaleLoop {
+        if constexpr (activation() == Activation::kGeluTanh || activation() == Activation::kGelu)
+          return forward_to_int8<dtype(), activation(), clamps()>;
+        return nullptr;  // no plan has it
+      });
 }
 
 template <Dtype kDtype>
