@@ -6,6 +6,12 @@
 
 #include "cpu/kernels.h"
 
+// Under the sanitizers, inlining all our helpers would take minutes to compile.
+#if HWY_IS_ASAN || HWY_IS_TSAN
+#undef HWY_INLINE
+#define HWY_INLINE inline
+#endif
+
 #define GQ_AVX512 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
 #define GQ_VBMI (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL)
 
