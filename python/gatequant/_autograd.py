@@ -85,7 +85,7 @@ def tie(outputs: list[Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     # A traced graph goes straight to what was quantized, since it could not sum gradients in 8-bit dtypes.
     roots = [root for tensor in inputs for root in getattr(tensor.grad_fn, "traced_inputs", None) or [tensor]]
     with enable_single_level_autograd_function():
-        tied: tuple[Tensor, ...] = _NoDerivative.apply(outputs, *roots)
+        tied: tuple[Tensor, ...] = _NoDerivative.apply(outputs, *roots)  # type: ignore[attr-defined]
     return tied
 
 
@@ -108,7 +108,7 @@ def straight_through_kernel(op: OpOverload, keys: torch.DispatchKeySet, v: Tenso
     if not tracked([v]):
         return result
     with enable_single_level_autograd_function():
-        return _StraightThrough.apply([result], v)
+        return _StraightThrough.apply([result], v)  # type: ignore[attr-defined]
 
 
 def into_kernel(op: OpOverload, keys: torch.DispatchKeySet, out: list[Tensor], *arguments: Any) -> None:

@@ -9,8 +9,7 @@ from gatequant._describe import mx_places
 from gatequant._hosts import ends_like, is_exporting, run
 from gatequant._results import MxPair, MxTensor
 
-# Calling these two is quicker than calling the class.
-_new = object.__new__
+# With object.__new__, quicker than calling the class.
 _fill: Any = MxTensor.__init__
 
 
@@ -19,11 +18,10 @@ def recipe_arguments(square: bool, hadamard: bool, amax: Any, seed: Any) -> tupl
     if not (square or hadamard) and seed is None and type(amax) is str and amax == "tensor":
         return ()
     scope, given = (amax, None) if isinstance(amax, str) else ("tensor", amax)
-    if seed is None or (hasattr(seed, "ndim") and not isinstance(seed, integer)):
-        return square or False, hadamard or False, scope, given, seed
-    if isinstance(seed, (int, integer)) and seed >= 2**63:
-        seed = int(seed) - 2**64  # the same 64 bits
-    return square or False, hadamard or False, scope, given, None, seed
+    arguments = (square or False, hadamard or False, scope, given)
+    if isinstance(seed, (int, integer)):
+        return *arguments, None, int(seed) - 2**64 if seed >= 2**63 else seed  # the same 64 bits
+    return *arguments, seed
 
 
 def _arrays_of(pair: MxPair[Any], has_row: bool, has_col: bool, padded: bool, two_level: bool) -> list[Any]:
@@ -74,9 +72,9 @@ def run_mx(
     row_data, row_scales, col_data, col_scales, padded, weight_grad, row_amax, row_global, col_amax, col_global = places
     on_numpy, fill = isinstance(first, ndarray), _fill
     if out is None:
-        arrays, out = run(operator, arguments, None), _new(MxPair)
-        out.row = _new(MxTensor) if row_data >= 0 else None
-        out.col = _new(MxTensor) if col_data >= 0 else None
+        arrays, out = run(operator, arguments, None), object.__new__(MxPair)
+        out.row = object.__new__(MxTensor) if row_data >= 0 else None
+        out.col = object.__new__(MxTensor) if col_data >= 0 else None
         out.row_weight_grad = arrays[weight_grad] if weight_grad >= 0 else None
     else:
         arrays = _arrays_of(out, row_data >= 0, col_data >= 0, padded >= 0, row_amax != col_amax)

@@ -45,7 +45,7 @@ class DualAxis(NamedTuple, Generic[Array]):
     y2: Array
     mx_scale2: Array
 
-    def to(self, device: object) -> "DualAxis[Array]":
+    def to(self: Any, device: object) -> Any:
         """The same on a torch device."""
         return _to(self, device)
 
@@ -56,7 +56,7 @@ class ScaledRows(NamedTuple, Generic[Array]):
     data: Array
     scales: Array
 
-    def to(self, device: object) -> "ScaledRows[Array]":
+    def to(self: Any, device: object) -> Any:
         """The same on a torch device."""
         return _to(self, device)
 
@@ -147,4 +147,4 @@ class MxPair(Generic[Array]):
 
 
 for _type in (DualAxis, ScaledRows, MxTensor, MxPair):
-    _type.__reduce_ex__, _type.__copy__ = _reduce, _copy  # type: ignore[assignment, union-attr]
+    _type.__reduce_ex__, _type.__copy__ = _reduce, _copy  # type: ignore[method-assign, union-attr]

@@ -1,7 +1,6 @@
 """No gradient is lost, and none is stale."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -25,9 +24,8 @@ class Layer(torch.nn.Module):
 
 def exported(decomposed):
     """Traced on inputs that need no gradient."""
-    program, file = torch.export.export(Layer(), (weight().detach(), weight().detach())), io.BytesIO()
-    torch.export.save(program.run_decompositions() if decomposed else program, file)
-    return torch.export.load(file).module()
+    program = torch.export.export(Layer(), (weight().detach(), weight().detach()))
+    return (program.run_decompositions() if decomposed else program).module()
 
 
 MODES = {

@@ -151,6 +151,7 @@ def test_out_in_an_exported_program_takes_on_the_new_ends(layout, strict):
         torch.export.export(Fill(), (x, ends, example), strict=strict)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch cannot save a program with E8M0 tensors")
 def test_exported_programs_are_saved_and_loaded():
     module, file = Module(["dual_axis", "glu_mx", "backward", "glu_quant", "pair", "mxfp6"]), io.BytesIO()
     sizes = ({0: torch.export.Dim("rows", min=65)}, None)

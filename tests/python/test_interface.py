@@ -50,8 +50,8 @@ def test_each_argument_reaches_its_place_in_the_schema(name, monkeypatch):
     monkeypatch.setattr(_operators, "_dst_type_number", str)
     with pytest.raises(LookupError) as passed:
         getattr(gq, name)(**{key: ("x", "up") if key == "x" else key for key in parameters_of(name)})
-    # A word for amax is its scope, and a seed that is no array is its value. Later arguments are left out.
-    names = {"amax_scope": "amax", "amax": None, "seed": None, "seed_value": "seed", "first_row": "", "first_col": ""}
+    # A word for amax is its scope, and the arguments after an array for seed are left out.
+    names = {"amax_scope": "amax", "amax": None, "seed_value": "", "first_row": "", "first_col": ""}
     wanted = [names.get(argument.name, argument.name) for argument in schema_of(name)]
     assert list(passed.value.args) == [value for value in wanted if value != ""]
 
