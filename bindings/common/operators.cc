@@ -15,6 +15,7 @@ using Fields = std::vector<Field>;
 template <class Enum>
 std::vector<Word> words_for() {
   std::vector<Word> words;
+  words.reserve(kChoices<Enum>.size());
   for (const Choice<Enum>& choice : kChoices<Enum>)
     words.push_back({choice.word, static_cast<int32_t>(choice.value)});
   return words;
