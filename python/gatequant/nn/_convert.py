@@ -1,0 +1,159 @@
+"""`convert`. All that can fail comes first, and only then is the model changed."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gatequant.nn._glu import Glu
+from gatequant.nn._layers import FusedFeedForward, Linear, ServedLinear, StackedExperts, mixed_class
+from gatequant.nn._probe import EXPERT_WEIGHTS
+from gatequant.nn._recipes import ROW_FORMATS, Mode, Recipe, make_recipe
+from gatequant.nn._served_blocks import BlockWeight
+from gatequant.nn._served_rows import RowWeight, smoothing
+from gatequant.nn._survey import Only, Survey, base_layer, survey
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(
+    model: Model,
+    fmt: object,
+    *,
+    mode: Mode = "qat",
+    only: Only = "mlp",
+    activations: bool = True,
+    calibration: Tensor | Mapping[str, Any] | Iterable[Any] | None = None,
+    static: bool = False,
+    verbose: bool = True,
+    **options: Any,
+) -> Model:
+    """Makes `model`'s layers compute in `fmt`, in place, and prints what was converted and skipped.
+
+    `mode` is "qat" (fake-quantized operands and plain gradients), "train" (quantized gradient products too) or
+    "serve" (weights quantized once, and no gradients; also for "int8" and "fp8"). `only` is "mlp", "all", or a
+    function of a module's name and the module. With `activations=False`, only weights are quantized.
+
+    `calibration` is a batch of the model's inputs, or several, from which "int8" and "fp8" take smoothing factors.
+    With `static`, it also fixes the INT8 scales of GeGLU's results. Other keywords are `mx_quant`'s.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is of type {type(model).__name__}, but must be a torch.nn.Module")
+    recipe = make_recipe(fmt, mode, activations, options)
+    if calibration is not None and not (recipe.fmt in ROW_FORMATS and activations):
+        raise ValueError('calibration is given, but only "int8" and "fp8" activations are smoothed')
+    if static and (calibration is None or recipe.fmt != "int8"):
+        raise ValueError('static is set, but needs fmt="int8" and calibration')
+    found = survey(model, recipe, only)
+    if not found.converted:
+        hint = ['only="all" converts linear layers outside gated feed-forward layers too'] if only == "mlp" else []
+        raise ValueError("\n".join(["the model has no layer to convert", *_lines("skipped", found.skipped), *hint]))
+
+    served: dict[Any, nn.Module] = {}
+    if mode == "serve":
+        with torch.no_grad():
+            input_amax = {} if calibration is None else _calibrate(model, found.linears, calibration)
+            served = _quantize_weights(found, recipe, input_amax, static)
+    _apply(found, recipe, served)
+    if verbose:
+        lines = [f"gatequant: {recipe}", *_lines("converted", found.converted), *_lines("skipped", found.skipped)]
+        print("\n".join(lines), file=sys.stderr)
+    return model
+
+
+def _lines(verb: str, notes: dict[str, str]) -> list[str]:
+    """One line for all the layers whose names differ only in their numbers."""
+    counts = Counter((re.sub(r"(?<=\.)\d+(?=\.)", "*", name) or "the model", note) for name, note in notes.items())
+    return [f"  {verb} {count} x {name}: {note}" for (name, note), count in counts.items()]
+
+
+def _calibrate(model: nn.Module, linears: dict[str, nn.Linear], batches: Any) -> dict[nn.Module, Tensor]:
+    """The largest magnitude in each input channel of each layer that the batches reach."""
+    input_amax: dict[nn.Module, Tensor] = {}
+
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs[0].numel():
+            amax = inputs[0].reshape(-1, inputs[0].shape[-1]).abs().amax(dim=0).float()
+            input_amax[layer] = amax.maximum(input_amax.get(layer, amax))
+
+    was_training = {module: module.training for module in model.modules()}
+    hooks = [layer.register_forward_pre_hook(record) for layer in linears.values()]
+    try:
+        model.eval()
+        for batch in [batches] if isinstance(batches, (Tensor, Mapping)) else batches:
+            if isinstance(batch, Mapping):
+                model(**batch)
+            else:
+                model(*batch if isinstance(batch, (tuple, list)) else (batch,))
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for module, training in was_training.items():
+            module.training = training
+    if not input_amax:
+        raise ValueError("calibration reached no linear layer to convert (stacked experts are not smoothed)")
+    for name, layer in linears.items():
+        if layer in input_amax and not input_amax[layer].isfinite().all():
+            raise ValueError(f"calibration gave {name} an input that is not finite")
+    return input_amax
+
+
+def _quantize_weights(
+    found: Survey, recipe: Recipe, input_amax: dict[nn.Module, Tensor], static: bool
+) -> dict[Any, nn.Module]:
+    """By linear layer, or by stacked experts and their weight's name."""
+    sharing = {layer: [layer] for layer in found.linears.values()}  # the layers that read one quantized input
+    fixed: set[nn.Module] = set()
+    for name, (module, formula) in found.gated.items():
+        *first, down = (base_layer(module.get_submodule(key)) for key in (*formula.first, formula.down))
+        sharing |= dict.fromkeys(first, first)  # type: ignore[arg-type]
+        if static and formula.glu in (Glu(form, formula.glu.gate) for form in ("gelu", "gelu_tanh")):
+            if down not in input_amax:
+                raise ValueError(f"static is set, but calibration never reached {name}")
+            if formula.glu.gate != "interleaved":
+                fixed.add(down)
+    if static and not fixed:
+        raise ValueError("static is set, but only plain GeGLU layers take static scales, and the model has none")
+
+    kind: Any = RowWeight if recipe.fmt in ROW_FORMATS else BlockWeight
+    served: dict[Any, nn.Module] = {}
+    for layer, layers in sharing.items():
+        if layer not in input_amax:
+            served[layer] = kind(recipe, layer.weight)
+            continue
+        smooth = smoothing(input_amax[layer], [other.weight for other in layers])
+        if layer in fixed and (largest := (smooth * input_amax[layer]).max()) > 0:
+            smooth *= 127 / largest
+        served[layer] = RowWeight(recipe, layer.weight, smooth, layer in fixed)
+    for module, _, transposed in found.experts.values():
+        for key in EXPERT_WEIGHTS:
+            weight = module.get_parameter(key)
+            served[module, key] = kind(recipe, weight.mT if transposed else weight)
+    return served
+
+
+def _apply(found: Survey, recipe: Recipe, served: dict[Any, nn.Module]) -> None:
+    layer: Any
+    for layer in found.linears.values():
+        layer.recipe = recipe
+        if served:
+            layer.register_buffer("like_weight", layer.weight.detach().new_empty(0), persistent=False)
+            del layer.weight
+            layer.served = served[layer]
+        layer.__class__ = ServedLinear if served else Linear
+    for layer, formula in found.gated.values():
+        if recipe.mode != "qat" and not isinstance(layer, FusedFeedForward):  # "qat" runs the model's own formula
+            layer.fused_formula = formula
+            layer.__class__ = mixed_class(FusedFeedForward, type(layer))
+    for layer, glu, transposed in found.experts.values():
+        layer.recipe, layer.glu, layer.stores_transposes = recipe, glu, transposed
+        layer.expert_count = len(layer.down_proj)
+        for key in EXPERT_WEIGHTS if served else ():
+            delattr(layer, key)
+            layer.add_module(key, served[layer, key])
+        if not isinstance(layer, StackedExperts):
+            layer.__class__ = mixed_class(StackedExperts, type(layer))
