@@ -1,61 +1,63 @@
-"""Trains a small mixture-of-experts language model in bfloat16 and in MXFP8, and plots both losses.
+"""Trains a small mixture-of-experts language model in bfloat16 and in low precision, and plots the losses.
 
 The model predicts the next byte of the language reference that comes with Python. Nothing bypasses the
-experts, so all that it knows passes through the quantized products. MXFP4 is trained too, as a control: it
-shows that the loss does notice coarser numbers. Exits with 1 if MXFP8 ends over 1% from bfloat16.
+experts, so all that it knows passes through the quantized products. Exits with 1 if, over the seeds, a format's
+mean loss ends further from bfloat16's than its tolerance.
 """
 
 import argparse
 import sys
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from measure import describe_machine
-from mxfp8_experts import bfloat16_experts, mx_experts
 from torch import Tensor, nn
 
 import gatequant as gq
 
-Experts: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-
-RECIPES: dict[str, Experts] = {
-    "bfloat16": bfloat16_experts,
-    "MXFP8": mx_experts,
-    "MXFP4": partial(mx_experts, fmt="e2m1"),
-}
+TOLERANCES = {"mxfp8": 0.005, "fp8_block": 0.005, "nvfp4": 0.01}
 VOCABULARY, CONTEXT, WIDTH, HIDDEN, EXPERTS, CHOSEN = 256, 8, 128, 128, 8, 2
-BATCH, LEARNING_RATE, CHECKPOINTS, TOLERANCE = 512, 3e-3, 10, 0.01
+BATCH, LEARNING_RATE, CHECKPOINTS = 512, 3e-3, 10
+
+
+class Experts(nn.Module):
+    """Plain PyTorch, with the names and arguments that Hugging Face's experts have."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.randn(EXPERTS, 2 * HIDDEN, WIDTH) / WIDTH**0.5)
+        self.down_proj = nn.Parameter(torch.randn(EXPERTS, WIDTH, HIDDEN) / HIDDEN**0.5)
+
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        mixed = torch.zeros_like(x)
+        for expert, (w_in, w_out) in enumerate(zip(self.gate_up_proj, self.down_proj, strict=True)):
+            token, slot = torch.where(chosen == expert)
+            gate, up = F.linear(x.index_select(0, token), w_in).chunk(2, dim=1)
+            mixed.index_add_(0, token, F.linear(F.silu(gate) * up, w_out) * shares[token, slot, None])
+        return mixed
 
 
 class Model(nn.Module):
-    def __init__(self, experts: Experts) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.experts = experts
         self.embedding = nn.Embedding(VOCABULARY, WIDTH // CONTEXT)
         self.router = nn.Linear(WIDTH, EXPERTS, bias=False)
-        self.w_in = nn.Parameter(torch.randn(EXPERTS, 2 * HIDDEN, WIDTH) / WIDTH**0.5)
-        self.w_out = nn.Parameter(torch.randn(EXPERTS, WIDTH, HIDDEN) / HIDDEN**0.5)
+        self.experts = Experts()
         self.head = nn.Linear(WIDTH, VOCABULARY)
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         """The loss on each window's last byte, and a penalty that keeps all experts in use."""
         x = F.rms_norm(self.embedding(windows[:, :-1]).flatten(1), [WIDTH])
         affinity = self.router(x).softmax(dim=1)
-        weight, expert = (part.flatten() for part in affinity.topk(CHOSEN))
-        order = expert.argsort(stable=True)
-        token, load = order // CHOSEN, expert.bincount(minlength=EXPERTS)
-
-        tokens, ends = x.index_select(0, token).bfloat16(), load.cumsum(0, dtype=torch.int32)
-        outputs = self.experts(tokens, self.w_in.bfloat16(), self.w_out.bfloat16(), weight[order], ends)
-        mixed = torch.zeros_like(x).index_add(0, token, outputs.float())
+        shares, chosen = affinity.topk(CHOSEN)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            mixed = self.experts(x, chosen, shares)
         loss = F.cross_entropy(self.head(F.rms_norm(mixed, [WIDTH])), windows[:, -1])
-        return loss, 0.01 * EXPERTS * (affinity.mean(dim=0) * load / len(token)).sum()
+        load = chosen.flatten().bincount(minlength=EXPERTS) / chosen.numel()
+        return loss, 0.01 * EXPERTS * (affinity.mean(dim=0) * load).sum()
 
 
 def load_windows(device: str) -> tuple[Tensor, Tensor]:
@@ -69,15 +71,18 @@ def load_windows(device: str) -> tuple[Tensor, Tensor]:
     return windows(False), windows(True)
 
 
-def train(experts: Experts, seed: int, steps: int, training: Tensor, held_out: Tensor) -> dict[int, float]:
-    """The held-out loss at some steps. A seed gives every recipe the same weights and batches."""
+def train(fmt: str, seed: int, steps: int, training: Tensor, held_out: Tensor) -> dict[int, float]:
+    """The held-out loss at some steps. A seed gives every format the same weights and batches."""
     torch.manual_seed(seed)
-    model = Model(experts).to(training.device)
+    model = Model().to(training.device)
+    batches = torch.randint(len(training), [steps, BATCH])
+    if fmt != "bfloat16":
+        gq.nn.convert(model, fmt, mode="train", verbose=False)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     losses = {}
-    for step in range(1, steps + 1):
-        loss, penalty = model(training[torch.randint(len(training), [BATCH])])
+    for step, batch in enumerate(batches, 1):
+        loss, penalty = model(training[batch])
         optimizer.zero_grad()
         (loss + penalty).backward()
         optimizer.step()
@@ -91,12 +96,12 @@ def train(experts: Experts, seed: int, steps: int, training: Tensor, held_out: T
 def plot(runs: list[dict[str, dict[int, float]]], path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    right.axhspan(-100 * TOLERANCE, 100 * TOLERANCE, color="0.92")
+    right.axhspan(-1, 1, color="0.92")
     for seed, run in enumerate(runs):
-        for (name, losses), color, line in zip(run.items(), ["black", "C0", "C1"], ["-", "--", ":"], strict=True):
-            left.plot(list(losses), list(losses.values()), line, color=color, label=None if seed else name, lw=1.2)
+        for (name, losses), color in zip(run.items(), ["black", "C0", "C2", "C1"], strict=True):
+            left.plot(list(losses), list(losses.values()), color=color, label=None if seed else name, lw=1.2)
             gaps = [100 * (loss / run["bfloat16"][step] - 1) for step, loss in losses.items()]
-            right.plot(list(losses), gaps, line, color=color, lw=1.2)
+            right.plot(list(losses), gaps, color=color, lw=1.2)
     left.set(xlabel="step", ylabel="nats per byte", title="Held-out loss, one line a seed")
     right.set(xlabel="step", ylabel="%", title="Gap to bfloat16 (grey: within 1%)")
     left.legend()
@@ -117,18 +122,22 @@ def main(argv: list[str] | None = None) -> int:
     training, held_out = load_windows(device)
     print(f"{describe_machine()}, on {device}")
     print(f"Held-out loss after {args.steps} steps; {len(training)} bytes to train on, {len(held_out)} held out")
-    print("seed" + "".join(f"{name:>18}" for name in RECIPES))
-    runs, gaps = [], []
+    formats = ["bfloat16", *TOLERANCES]
+    print("seed" + "".join(f"{name:>18}" for name in formats))
+
+    def show(label: object, losses: Tensor) -> None:
+        cells = [f"{losses[0]:.4f}", *(f"{loss:.4f} ({loss / losses[0] - 1:+.2%})" for loss in losses[1:])]
+        print(f"{label:>4}" + "".join(f"{cell:>18}" for cell in cells), flush=True)
+
+    runs, finals = [], []
     for seed in range(args.seeds):
-        runs.append({name: train(experts, seed, args.steps, training, held_out) for name, experts in RECIPES.items()})
-        baseline, mxfp8, mxfp4 = (losses[args.steps] for losses in runs[-1].values())
-        cells = [f"{baseline:.4f}", *(f"{loss:.4f} ({loss / baseline - 1:+.2%})" for loss in (mxfp8, mxfp4))]
-        print(f"{seed:4}" + "".join(f"{cell:>18}" for cell in cells), flush=True)
-        gaps.append(abs(mxfp8 / baseline - 1))
-    worst = float(torch.tensor(gaps).max())  # unlike Python's max, it keeps a NaN
+        runs.append({fmt: train(fmt, seed, args.steps, training, held_out) for fmt in formats})
+        finals.append(torch.tensor([losses[args.steps] for losses in runs[-1].values()]))
+        show(seed, finals[-1])
+    show("mean", means := torch.stack(finals).mean(dim=0))
     plot(runs, args.plot)
-    print(f"MXFP8 ends at most {worst:.2%} from bfloat16. The plot is {args.plot}.")
-    return 0 if worst <= TOLERANCE else 1
+    print(f"The plot is {args.plot}.")
+    return 0 if ((means[1:] / means[0] - 1).abs() <= torch.tensor([*TOLERANCES.values()])).all() else 1
 
 
 if __name__ == "__main__":

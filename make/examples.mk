@@ -1,5 +1,5 @@
-# The Python examples; docs/examples.md describes them. Two download a model from Hugging Face.
-.PHONY: examples example-activations example-moe example-w8a8
+# The Python examples; docs/examples.md describes them. Some download a model from Hugging Face.
+.PHONY: examples example-activations example-moe example-w8a8 perplexity
 
 EXAMPLES := $(VENV)/.examples
 
@@ -17,5 +17,8 @@ example-moe: $(PACKAGE) $(EXAMPLES)
 
 example-w8a8: $(PACKAGE) $(EXAMPLES)
 	$(BIN)/python examples/w8a8.py
+
+perplexity: $(PACKAGE) $(EXAMPLES)
+	$(BIN)/python examples/perplexity.py $(PERPLEXITY_OPTIONS)
 
 test-python lint-python: $(EXAMPLES)

@@ -44,6 +44,7 @@ else
   done
 fi
 check "Python, pitfalls and graphs" "${python[@]}" -m pytest --quiet -p no:cacheprovider tests/python/test_cuda.py
+check "scaled products" "${python[@]}" -m pytest --quiet -p no:cacheprovider tests/python/nn/test_nn_scaled.py
 check speed "${python[@]}" bench/gpu.py ${rehearse:+"$rehearse"}
 
 echo "== finished after $SECONDS s"

@@ -80,7 +80,9 @@ def _has_state_beyond(module: nn.Module, known: tuple[str, ...]) -> bool:
     return any(name.split(".")[0] not in known for name, _ in (*module.named_parameters(), *module.named_buffers()))
 
 
-def feed_forward_formula(module: nn.Module, first: tuple[str, ...], down: str, sizes: tuple[int, ...]) -> Formula | None:
+def feed_forward_formula(
+    module: nn.Module, first: tuple[str, ...], down: str, sizes: tuple[int, ...]
+) -> Formula | None:
     """`sizes` holds the widths of the input, the hidden values and the output."""
     if _has_state_beyond(module, (*first, down)):
         return None
@@ -149,7 +151,9 @@ def experts_formula(module: nn.Module, forward: Callable[..., Tensor]) -> tuple[
         b_in, b_out = (bias * (name in parameters) for bias, name in zip((b_in, b_out), EXPERT_BIASES, strict=True))
         chosen = torch.stack([torch.arange(count), torch.arange(count).roll(1)], dim=1)
         hidden = glu(torch.einsum("tkoi,ti->tko", w_in[chosen], x) + b_in[chosen])
-        wanted = torch.einsum("tk,tko->to", shares, torch.einsum("tkoi,tki->tko", w_out[chosen], hidden) + b_out[chosen])
+        wanted = torch.einsum(
+            "tk,tko->to", shares, torch.einsum("tkoi,tki->tko", w_out[chosen], hidden) + b_out[chosen]
+        )
         results = (run([w_in, w_out, b_in, b_out], training, x, chosen, shares) for training in (False, True))
         return glu if all((result - wanted).norm() < 1e-5 * wanted.norm() for result in results) else None
 

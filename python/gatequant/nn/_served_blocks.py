@@ -92,7 +92,9 @@ class BlockWeight(nn.Module):
         x = operand.to(dtype) if isinstance(operand, Tensor) else operand.dequantize(dtype)
         if ends is None:
             return F.linear(x, self.dequantize(dtype))
-        y: Tensor = _ragged_block_linear(x, ends, self._parts(), self.shape[1], self.recipe.fmt, self.layout, self.square)
+        y: Tensor = _ragged_block_linear(
+            x, ends, self._parts(), self.shape[1], self.recipe.fmt, self.layout, self.square
+        )
         return y
 
 

@@ -55,7 +55,9 @@ def _onednn_product(data: Tensor, packed: Tensor, scales: Tensor, zero_points: T
 
 # Inductor compiles oneDNN's product only for frozen weights, so a compiled graph calls it through an operator.
 _onednn_operator = torch.library.custom_op("gatequant::onednn_int8_product", _onednn_product, mutates_args=())
-_onednn_operator.register_fake(lambda data, _, scales, __, dtype: data.new_empty(data.shape[0], len(scales), dtype=dtype))
+_onednn_operator.register_fake(
+    lambda data, _, scales, __, dtype: data.new_empty(data.shape[0], len(scales), dtype=dtype)
+)
 
 
 def _integer_sums(data: Tensor, codes: Tensor) -> Tensor:
@@ -168,7 +170,9 @@ class RowWeight(nn.Module):
 
     def _pack(self) -> None:
         codes = self.codes
-        self.packed = _USES_ONEDNN and self.fmt == "int8" and self.recipe.activations and codes.is_cpu and codes.ndim == 2
+        self.packed = (
+            _USES_ONEDNN and self.fmt == "int8" and self.recipe.activations and codes.is_cpu and codes.ndim == 2
+        )
         if self.packed:
             self.zero_points = torch.zeros(len(codes), dtype=torch.int64, device="cpu")
             self.codes = torch.ops.onednn.qlinear_prepack(codes, None)
