@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from timing import Call, race
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import gatequant as gq
@@ -87,10 +87,11 @@ def each_in_turn(layers: list[Any], x: Tensor) -> None:
 
 def decoder(model: Any, prompt: Tensor) -> Call:
     """One more token after the prompt."""
-    cache = model(prompt, logits_to_keep=1).past_key_values
+    cache = DynamicCache()
+    model(prompt, cache=cache, logits_to_keep=1)
 
     def step() -> None:
-        model(prompt[:, :1], past_key_values=cache)
+        model(prompt[:, :1], cache=cache)
         cache.crop(-1)
 
     return step

@@ -7,7 +7,6 @@ import argparse
 import copy
 import math
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -82,7 +81,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     parser.add_argument("--text", type=Path, help="a UTF-8 file")
-    parser.add_argument("--tokens", type=int, default=4096, help="default: %(default)s")
+    parser.add_argument("--tokens", type=int, default=2048, help="default: %(default)s")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--only", choices=("mlp", "all"), default="all", help="default: %(default)s")
     settings = parser.add_mutually_exclusive_group()
@@ -103,9 +102,10 @@ def main(argv: list[str] | None = None) -> None:
         if fmt not in ("fp8", "int8"):
             options = {"scale_rule": args.scale_rule} if args.scale_rule or args.torchao else {}
             options |= {"amax": "tensor"} if args.torchao and fmt == "nvfp4" else {}
-        convert, cells = partial(gq.nn.convert, only=args.only, verbose=False, **options), []
+        options |= {"only": args.only, "verbose": False}
+        cells = []
         for activations in (False, True):
-            converted = convert(copy.deepcopy(model), fmt, activations=activations)
+            converted = gq.nn.convert(copy.deepcopy(model), fmt, activations=activations, **options)
             cells.append(f"{(ours := perplexity(converted, windows)):.2f}")
             if args.torchao:
                 theirs = perplexity(by_torchao(model, converted, fmt, activations), windows)

@@ -4,7 +4,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from gatequant.nn._served_rows import RowWeight, smoothing
 from gatequant.nn._survey import Only, Survey, base_layer, survey
 
 Model = TypeVar("Model", bound=nn.Module)
+# Quantized weights, by their linear layers, or by stacked experts and the weight's name.
+Served: TypeAlias = dict[tuple[Any, ...], nn.Module]
 
 
 def convert(
@@ -53,7 +55,7 @@ def convert(
         hint = ['only="all" converts linear layers outside gated feed-forward layers too'] if only == "mlp" else []
         raise ValueError("\n".join(["the model has no layer to convert", *_lines("skipped", found.skipped), *hint]))
 
-    served: dict[Any, nn.Module] = {}
+    served: Served = {}
     if mode == "serve":
         with torch.no_grad():
             input_amax = {} if calibration is None else _calibrate(model, found.linears, calibration)
@@ -102,33 +104,37 @@ def _calibrate(model: nn.Module, linears: dict[str, nn.Linear], batches: Any) ->
     return input_amax
 
 
-def _quantize_weights(
-    found: Survey, recipe: Recipe, input_amax: dict[nn.Module, Tensor], static: bool
-) -> dict[Any, nn.Module]:
-    """By linear layer, or by stacked experts and their weight's name."""
-    sharing = {layer: [layer] for layer in found.linears.values()}  # the layers that read one quantized input
-    fixed: set[nn.Module] = set()
+def _static_layers(found: Survey, input_amax: dict[nn.Module, Tensor]) -> set[nn.Module]:
+    """The linear layers whose input `gate_gelu_quant` can give."""
+    layers = set()
     for name, (module, formula) in found.gated.items():
-        *first, down = (base_layer(module.get_submodule(key)) for key in (*formula.first, formula.down))
-        sharing |= dict.fromkeys(first, first)  # type: ignore[arg-type]
-        if static and formula.glu in (Glu(form, formula.glu.gate) for form in ("gelu", "gelu_tanh")):
+        if formula.glu in (Glu(form, side) for form in ("gelu", "gelu_tanh") for side in ("left", "right")):
+            layers.add(down := base_layer(module.get_submodule(formula.down)))
             if down not in input_amax:
                 raise ValueError(f"static is set, but calibration never reached {name}")
-            if formula.glu.gate != "interleaved":
-                fixed.add(down)
-    if static and not fixed:
+    if not layers:
         raise ValueError("static is set, but only plain GeGLU layers take static scales, and the model has none")
+    return layers
 
+
+def _quantize_weights(found: Survey, recipe: Recipe, input_amax: dict[nn.Module, Tensor], static: bool) -> Served:
     kind: Any = RowWeight if recipe.fmt in ROW_FORMATS else BlockWeight
-    served: dict[Any, nn.Module] = {}
-    for layer, layers in sharing.items():
-        if layer not in input_amax:
-            served[layer] = kind(recipe, layer.weight)
-            continue
-        smooth = smoothing(input_amax[layer], [other.weight for other in layers])
-        if layer in fixed and (largest := (smooth * input_amax[layer]).max()) > 0:
-            smooth *= 127 / largest
-        served[layer] = RowWeight(recipe, layer.weight, smooth, layer in fixed)
+    fixed = _static_layers(found, input_amax) if static else set()
+    groups: dict[Any, list[Any]] = {layer: [layer] for layer in found.linears.values()}
+    # With a scale a row, gate and up can be joined for one product, and no code changes.
+    for module, formula in found.gated.values() if kind is RowWeight else ():
+        first = [module.get_submodule(key) for key in formula.first]
+        if len(first) == 2 and all(layer in groups for layer in first):
+            groups[first[0]] += groups.pop(first[1])
+
+    served: Served = {}
+    for leader, layers in groups.items():
+        weight = leader.weight if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
+        if leader in input_amax:
+            smooth = smoothing(input_amax[leader], weight, leader in fixed)
+            served[tuple(layers)] = RowWeight(recipe, weight, smooth, leader in fixed)
+        else:
+            served[tuple(layers)] = kind(recipe, weight)
     for module, _, transposed in found.experts.values():
         for key in EXPERT_WEIGHTS:
             weight = module.get_parameter(key)
@@ -136,24 +142,34 @@ def _quantize_weights(
     return served
 
 
-def _apply(found: Survey, recipe: Recipe, served: dict[Any, nn.Module]) -> None:
+def _install(layers: tuple[Any, ...], weight: nn.Module) -> None:
+    for index, layer in enumerate(layers):
+        layer.register_buffer("like_weight", layer.weight.detach().new_empty(0), persistent=False)
+        del layer.weight
+        layer.requires_grad_(False)
+        layer.part = None if len(layers) == 1 else slice(index * layer.out_features, (index + 1) * layer.out_features)
+        vars(layer)["served"] = weight
+    layers[0]._modules["served"] = weight  # a state_dict holds it once
+
+
+def _apply(found: Survey, recipe: Recipe, served: Served) -> None:
     layer: Any
+    for layers, weight in served.items():
+        if isinstance(layers[0], nn.Linear):
+            _install(layers, weight)
     for layer in found.linears.values():
-        layer.recipe = recipe
-        if served:
-            layer.register_buffer("like_weight", layer.weight.detach().new_empty(0), persistent=False)
-            del layer.weight
-            layer.served = served[layer]
-        layer.__class__ = ServedLinear if served else Linear
+        layer.recipe, layer.__class__ = recipe, ServedLinear if served else Linear
     for layer, formula in found.gated.values():
         if recipe.mode != "qat" and not isinstance(layer, FusedFeedForward):  # "qat" runs the model's own formula
             layer.fused_formula = formula
-            layer.__class__ = mixed_class(FusedFeedForward, type(layer))
+            layer.__class__ = mixed_class(FusedFeedForward, layer.__class__)
     for layer, glu, transposed in found.experts.values():
         layer.recipe, layer.glu, layer.stores_transposes = recipe, glu, transposed
         layer.expert_count = len(layer.down_proj)
-        for key in EXPERT_WEIGHTS if served else ():
-            delattr(layer, key)
-            layer.add_module(key, served[layer, key])
+        if served:
+            for key in EXPERT_WEIGHTS:
+                delattr(layer, key)
+                layer.add_module(key, served[layer, key])
+            layer.requires_grad_(False)
         if not isinstance(layer, StackedExperts):
-            layer.__class__ = mixed_class(StackedExperts, type(layer))
+            layer.__class__ = mixed_class(StackedExperts, layer.__class__)

@@ -87,5 +87,8 @@ def _constants(hidden: Tensor) -> tuple[float | None, float, float]:
     up_bias = hidden[0] / slope
     limit = hidden[2] / slope - up_bias
     alpha = torch.logit((hidden[4] - hidden[3]) / _SMALL**2) / _SMALL
-    limit, up_bias, alpha = (float(f"{value:.7g}") for value in (limit, up_bias, alpha))
-    return (limit if limit < _HUGE / 2 else None), up_bias, alpha
+    return _rounded(limit) if limit < _HUGE / 2 else None, _rounded(up_bias), _rounded(alpha)
+
+
+def _rounded(value: Tensor) -> float:
+    return float(f"{value:.7g}")

@@ -11,7 +11,7 @@ from gatequant._operators import Activation
 from gatequant.nn._glu import Glu
 from gatequant.nn._probe import EXPERT_BIASES, Formula
 from gatequant.nn._ragged import add_bias, group_of_each_row, route
-from gatequant.nn._recipes import Mode, Recipe, make_recipe
+from gatequant.nn._recipes import ROW_FORMATS, Mode, Recipe, make_recipe
 from gatequant.nn._served_blocks import BlockWeight
 from gatequant.nn._served_rows import RowWeight
 from gatequant.nn._training import product_dtype, qat_linear, train_feed_forward, train_linear
@@ -38,6 +38,7 @@ class _NoBackward(torch.autograd.Function):
 
 
 def _served_result(y: Tensor, x: Tensor) -> Tensor:
+    """`y`, made to raise when a gradient for `x` reaches it."""
     result: Tensor = _NoBackward.apply(y, x) if x.requires_grad and torch.is_grad_enabled() else y
     return result
 
@@ -91,20 +92,37 @@ class ServedLinear(Linear):
     """What `convert` makes of a linear layer in mode="serve"."""
 
     served: BlockWeight | RowWeight
-    like_weight: Tensor  # empty; follows the model's dtype and device
+    part: slice | None
+    """Its own rows, where gate and up are served as one weight."""
+    like_weight: Tensor
+    """Empty. It follows the model's dtype."""
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """Dequantized anew, for a model that reads it."""
-        return self.served.dequantize(self.like_weight.dtype)
+        return self.served.dequantize(self.like_weight.dtype)[self.part or slice(None)]
 
-    def finish(self, operand: Any, dtype: torch.dtype) -> Tensor:
-        y, bias = self.served.multiply(operand, dtype), self.bias
-        return y if bias is None else y.add_(bias.detach())
+    def finish(self, y: Tensor) -> Tensor:
+        """The layer's result, from the product with `served`."""
+        return add_bias(y if self.part is None else y[:, self.part], self._parameters["bias"], None)
 
     def forward(self, input: Tensor) -> Tensor:
-        y = self.finish(self.served.operand(_as_rows(input.detach())), product_dtype(input))
-        return _served_result(_shaped_like(input, y), input)
+        served = self.served
+        y = self.finish(served.multiply(served.operand(_as_rows(input.detach())), product_dtype(input)))
+        return _served_result(_shaped_like(input, y.contiguous()), input)
+
+
+def _serve_feed_forward(x: Tensor, glu: Glu, first: list[ServedLinear], down: ServedLinear) -> Tensor:
+    w_first, w_down, dtype = first[0].served, down.served, product_dtype(x)
+    operand = w_first.operand(x)
+    gate_up: Any = w_first.multiply(operand, dtype)
+    if len(first) == 1:
+        gate_up = first[0].finish(gate_up)
+    elif first[0].part is None:
+        gate_up = first[0].finish(gate_up), first[1].finish(first[1].served.multiply(operand, dtype))
+    elif first[0].bias is not None:
+        gate_up = first[0].finish(gate_up), first[1].finish(gate_up)
+    return down.finish(w_down.multiply(w_down.glu_operand(gate_up, glu), dtype))
 
 
 class Converted(nn.Module):
@@ -116,14 +134,13 @@ class Converted(nn.Module):
         """Pickle could not find the mixed class by its name."""
         if "mixed_from" not in vars(type(self)):
             return super().__reduce_ex__(protocol)
-        return _new_mixed, self.mixed_from, self.__getstate__()
+        return _new_mixed, self.mixed_from, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @cache
 def mixed_class(mixin: type, original: type) -> type[nn.Module]:
     """It keeps the original's name, by which transformers and accelerate know a class."""
-    namespace = {"mixed_from": (mixin, original), "__init__": original.__init__}  # type: ignore[misc]
-    return type(original.__name__, (mixin, original), namespace)
+    return type(original.__name__, (mixin, original), {"mixed_from": (mixin, original)})
 
 
 def _new_mixed(mixin: type, original: type) -> nn.Module:
@@ -154,6 +171,9 @@ class FusedFeedForward(Converted):
         recipe = getattr(layers[0], "recipe", None)
         if any(type(layer) not in (Linear, ServedLinear) or layer.recipe is not recipe for layer in layers):
             return None
+        # Layers that were behind adapters when they were served have their own smoothing.
+        if layers[0].recipe.fmt in ROW_FORMATS and len(layers) == 3 and layers[0].part is None:
+            return None
         if layers[0].recipe.mode == "qat" or (layers[0].bias is None) != (layers[-2].bias is None):
             return None
         # In float16, T5 keeps its last layer in float32, since its results would overflow.
@@ -165,10 +185,7 @@ class FusedFeedForward(Converted):
             return super().forward(*args, **kwargs)
         x, glu, (*first, down) = args[0], self.fused_formula.glu, layers
         if down.recipe.mode == "serve":
-            operand, dtype = first[0].served.operand(_as_rows(x.detach())), product_dtype(x)
-            halves = tuple(layer.finish(operand, dtype) for layer in first)
-            y = down.finish(down.served.glu_operand(halves if len(first) == 2 else halves[0], glu), dtype)
-            return _served_result(_shaped_like(x, y), x)
+            return _served_result(_shaped_like(x, _serve_feed_forward(_as_rows(x.detach()), glu, first, down)), x)
         bias = None if first[0].bias is None else torch.cat([layer.bias for layer in first])
         y = train_feed_forward(down.recipe, glu, _as_rows(x), [layer.weight for layer in first], bias, down.weight)
         return _shaped_like(x, y if down.bias is None else y + down.bias.to(y.dtype))
@@ -194,7 +211,8 @@ class StackedExperts(Converted):
             raise ValueError(f"ends has {len(ends)} entries, but must have one for each of {self.expert_count} experts")
         in_order = (ends.diff(prepend=ends.new_zeros(1)) >= 0).all() & (ends[-1] == tokens.shape[0])
         torch._assert_async(in_order, "ends must hold end rows, not counts: never decreasing, and up to the last row")
-        b_in, b_out = (getattr(self, name, None) for name in EXPERT_BIASES)
+        biases: list[Tensor | None] = [getattr(self, name, None) for name in EXPERT_BIASES]
+        b_in, b_out = biases
 
         if recipe.mode == "serve":
             y = _served_result(self._serve(tokens.detach(), ends, b_in, b_out), tokens)
@@ -214,9 +232,8 @@ class StackedExperts(Converted):
     def _serve(self, tokens: Tensor, ends: Tensor, b_in: Tensor | None, b_out: Tensor | None) -> Tensor:
         weights: tuple[Any, Any] = self.gate_up_proj, self.down_proj
         (first, down), dtype = weights, product_dtype(tokens)
-        with torch.no_grad():
-            gate_up = add_bias(first.multiply(first.operand(tokens, ends), dtype, ends), b_in, ends)
-            return add_bias(down.multiply(down.glu_operand(gate_up, self.glu, ends), dtype, ends), b_out, ends)
+        gate_up = add_bias(first.multiply(first.operand(tokens, ends), dtype, ends), b_in, ends)
+        return add_bias(down.multiply(down.glu_operand(gate_up, self.glu, ends), dtype, ends), b_out, ends)
 
     def extra_repr(self) -> str:
         return f"{self.expert_count} experts, {self.glu.activation}, {self.recipe}"

@@ -6,7 +6,7 @@ Names and attributes can mislead, and values cannot. The module itself is never 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -60,14 +60,14 @@ def _stand_in(module: nn.Module, training: bool, replacements: dict[str, Any]) -
 
 
 @contextmanager
-def _sandbox() -> Iterator[None]:
+def _apart_from_the_caller() -> Iterator[None]:
     with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
         yield
 
 
 def _attempt(probe: Callable[[], Glu | None]) -> Glu | None:
     """A forward method that fails on the probe, or draws random numbers, is not a known formula."""
-    with _sandbox():
+    with _apart_from_the_caller():
         state = torch.get_rng_state()
         try:
             glu = probe()
@@ -105,7 +105,7 @@ def feed_forward_formula(
         return None
     in_training = _attempt(lambda: recognize(lambda x: hidden_of(x, True), sizes[1])) == glu
     if len(first) == 2 and glu.gate == "right":
-        first, glu = first[::-1], Glu(**glu.keywords() | {"gate": "left"})
+        first, glu = first[::-1], replace(glu, gate="left")
     return Formula(first, down, glu, in_training)
 
 
@@ -114,9 +114,13 @@ def _wide_values(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator).double() ** 15
 
 
-def experts_formula(module: nn.Module, forward: Callable[..., Tensor]) -> tuple[Glu, bool] | None:
+def _all_to_the_first(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1)
+
+
+def experts_formula(module: nn.Module) -> tuple[Glu, bool] | None:
     """The activation of stacked experts, and whether their weights are stored as [E, I, O]."""
-    parameters = dict(module.named_parameters())
+    parameters, forward = dict(module.named_parameters()), type(module).forward
     if _has_state_beyond(module, EXPERT_WEIGHTS + EXPERT_BIASES) or not set(EXPERT_WEIGHTS) <= set(parameters):
         return None
     gate_up, down = (parameters[name] for name in EXPERT_WEIGHTS)
@@ -126,21 +130,21 @@ def experts_formula(module: nn.Module, forward: Callable[..., Tensor]) -> tuple[
     transposed = gate_up.shape == (count, cols, 2 * rows)
     if not transposed and gate_up.shape != (count, 2 * cols, rows):
         return None
-    forward = inspect.unwrap(forward)  # transformers wraps it in a choice of kernels, which take no float64
+    # transformers wraps the method in a choice of kernels, which take no float64.
+    plain: Callable[..., Tensor] = inspect.unwrap(forward)
     width, generator = 8, torch.Generator().manual_seed(0)
 
     def run(parts: list[Tensor], training: bool, *arguments: Tensor) -> Tensor:
         weights = [part.mT if transposed else part for part in parts[:2]]
         named = zip(EXPERT_WEIGHTS + EXPERT_BIASES, weights + parts[2:], strict=True)
         replacements = {name: nn.Parameter(part) for name, part in named if name in parameters}
-        return forward(_stand_in(module, training, replacements), *(argument.clone() for argument in arguments))
+        return plain(_stand_in(module, training, replacements), *(argument.clone() for argument in arguments))
 
     def probe() -> Glu | None:
         # With identity matrices for weights, an expert is its activation.
         eye = torch.eye(2 * width, dtype=torch.float64).repeat(count, 1, 1)
         identity = [eye, eye[..., :width], 0 * eye[:, 0], 0 * eye[:, 0]]
-        first_expert = lambda x: (x, x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1))  # noqa: E731
-        glu = recognize(lambda x: run(identity, False, *first_expert(x))[:, :width], width)
+        glu = recognize(lambda x: run(identity, False, x, *_all_to_the_first(x))[:, :width], width)
         if glu is None:
             return None
         # Random weights and routes then show where the biases and the router's weights come in.

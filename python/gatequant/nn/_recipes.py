@@ -18,7 +18,8 @@ _KEYWORDS = ("scale_rule", "rounding", "seed", "square", "hadamard", "amax")
 # Where a format differs from mx_quant's defaults: for weights, activations and, in training, gradients.
 _INFERENCE: dict[str, tuple[Options, Options]] = {
     "e2m1": ({"scale_rule": "even"}, {"scale_rule": "even"}),
-    "nvfp4": ({}, {"amax": "row"}),
+    "e2m3": ({"scale_rule": "search"}, {}),
+    "nvfp4": ({"scale_rule": "search"}, {"amax": "row"}),
     "fp8_block": ({"square": True}, {}),
 }
 _FP4_TRAINING = ({"square": True}, {"hadamard": True}, {"hadamard": True, "rounding": "stochastic"})

@@ -31,7 +31,6 @@ PRODUCTS = {
 _HOPPER_ROWS = 4
 
 
-@torch.compiler.assume_constant_result
 def generation(device: torch.device) -> int:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
 
@@ -75,13 +74,14 @@ def dense(a: Mx, b: Mx) -> Tensor:
 
 
 def _hopper_blocks(left: Tensor, right: Tensor, left_scales: Tensor, b: Mx) -> Tensor:
-    rows = len(left)
+    rows = left.shape[0]
     if missing := -rows % _HOPPER_ROWS:
         left = F.pad(left.view(torch.uint8), (0, 0, 0, missing)).view(left.dtype)
         left_scales = F.pad(left_scales.T, (0, missing)).contiguous().T
     lines = ScalingType.BlockWise1x128
     right_scales, blocks = (b.scales.T, ScalingType.BlockWise128x128) if b.square else (b.scales, lines)
-    return F.scaled_mm(left, right, left_scales, lines, right_scales, blocks)[:rows]
+    y = F.scaled_mm(left, right, left_scales, lines, right_scales, blocks)
+    return y[:rows].clone() if missing else y  # autograd lets no one change a view that a Function made
 
 
 def by_rows(data: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:

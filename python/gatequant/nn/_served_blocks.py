@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gatequant as gq
+from gatequant._results import Layout
 from gatequant.nn import _scaled
 from gatequant.nn._glu import GateUp, Glu
 from gatequant.nn._ragged import spans
@@ -47,7 +48,7 @@ class BlockWeight(nn.Module):
     def __init__(self, recipe: Recipe, weight: Tensor) -> None:
         super().__init__()
         self.recipe, self.shape = recipe, tuple(weight.shape)
-        self.layout: Any = "gemm" if _scaled.fits(recipe.fmt, self.shape) else "plain"
+        self.layout: Layout = "gemm" if _scaled.fits(recipe.fmt, self.shape) else "plain"
         self.square = recipe.weights.get("square", False)
         sides: list[Any] = [
             gq.mx_quant(matrix, axes="row", layout=self.layout, **recipe.weight_keywords(matrix)).row

@@ -19,17 +19,20 @@ from gatequant.nn._served_blocks import as_integers
 # torch._int_mm is a scalar loop on a CPU without VNNI, and elsewhere it packs the weight again in each call.
 _USES_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
 _ZERO_POINT = 128  # oneDNN is fast only with unsigned activations
+_FLIP_SIGN = torch.tensor(_ZERO_POINT, dtype=torch.uint8, device="cpu")
 _CUDA_LEAST_ROWS, _CUDA_MULTIPLE = 17, 8
 
 
-def smoothing(input_amax: Tensor, weights: list[Tensor]) -> Tensor:
-    """SmoothQuant's factors for the input's channels, which leave each as large as its column of the weights."""
-    weight_amax = torch.stack([weight.abs().amax(dim=0).float() for weight in weights]).amax(dim=0)
+def smoothing(input_amax: Tensor, weight: Tensor, static: bool) -> Tensor:
+    """SmoothQuant's factors for the input's channels, which leave each as large as its column of the weight.
+
+    With `static`, they also take the largest input to 127.
+    """
     # A channel that calibration found silent may not be so later, and must not drown the others then.
-    input_amax = input_amax.clamp(min=input_amax.median() / 16)
-    factors = (weight_amax / input_amax).sqrt()
+    factors = (weight.abs().amax(dim=0) / input_amax.clamp(min=input_amax.median() / 16)).sqrt()
     usable = factors.isfinite() & (factors > 0)
-    return factors.where(usable, factors[usable].min() if usable.any() else 1.0)
+    factors = factors.where(usable, factors[usable].min() if usable.any() else 1.0)
+    return factors * (127 / largest) if static and (largest := (factors * input_amax).max()) > 0 else factors
 
 
 def _quantize_weight(weight: Tensor, fmt: str) -> tuple[Tensor, Tensor]:
@@ -45,19 +48,21 @@ def _quantize_weight(weight: Tensor, fmt: str) -> tuple[Tensor, Tensor]:
     return codes[:, :width].contiguous(), scales.flatten()
 
 
-def _onednn_product(data: Tensor, packed: Tensor, scales: Tensor, zero_points: Tensor, dtype: torch.dtype) -> Tensor:
-    unsigned = data.view(torch.uint8) ^ _ZERO_POINT
+def _onednn_product(
+    data: Tensor, scales: Tensor, packed: Tensor, code_scales: Tensor, zero_points: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """oneDNN takes one scale for all of `data`, so those of several rows need a pass of their own."""
+    unsigned, one_row = data.view(torch.uint8) ^ _FLIP_SIGN, data.shape[0] == 1
+    scale = scales.item() if one_row else 1.0
     y: Tensor = torch.ops.onednn.qlinear_pointwise.default(
-        unsigned, 1.0, _ZERO_POINT, packed, scales, zero_points, None, 1.0, 0, dtype, "none", [], ""
+        unsigned, scale, _ZERO_POINT, packed, code_scales, zero_points, None, 1.0, 0, dtype, "none", [], ""
     )
-    return y
+    return y if one_row else y.mul_(scales.to(dtype))  # with mixed dtypes, torch would copy y twice
 
 
 # Inductor compiles oneDNN's product only for frozen weights, so a compiled graph calls it through an operator.
 _onednn_operator = torch.library.custom_op("gatequant::onednn_int8_product", _onednn_product, mutates_args=())
-_onednn_operator.register_fake(
-    lambda data, _, scales, __, dtype: data.new_empty(data.shape[0], len(scales), dtype=dtype)
-)
+_onednn_operator.register_fake(lambda x, _, packed, __, ___, dtype: x.new_empty(x.shape[0], packed.shape[1], dtype=dtype))
 
 
 def _integer_sums(data: Tensor, codes: Tensor) -> Tensor:
@@ -114,6 +119,8 @@ class RowWeight(nn.Module):
     codes: Tensor
     scales: Tensor
     smooth: Tensor | None
+    packed: tuple[Tensor, ...]
+    """The weight as oneDNN takes it, or nothing."""
 
     def __init__(self, recipe: Recipe, weight: Tensor, smooth: Tensor | None = None, static: bool = False) -> None:
         super().__init__()
@@ -128,8 +135,8 @@ class RowWeight(nn.Module):
         self.register_buffer("smooth", None if smooth is None else as_integers(smooth))
         self._pack()
 
-    def _smooth(self) -> Any:
-        smooth = self.smooth
+    def _smooth(self) -> Tensor | None:
+        smooth = self._buffers["smooth"]  # an attribute would take a microsecond
         return None if smooth is None else smooth.view(torch.float32)
 
     def _plain_codes(self) -> Tensor:
@@ -139,7 +146,7 @@ class RowWeight(nn.Module):
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         weight = self._plain_codes().float() * self.scales.view(torch.float32)[:, None]
-        return (weight if self.smooth is None else weight * self._smooth()).to(dtype)
+        return (weight if (smooth := self._smooth()) is None else weight * smooth).to(dtype)
 
     def operand(self, x: Tensor, ends: Tensor | None = None) -> Any:
         """`x`, as `multiply` takes it."""
@@ -148,19 +155,19 @@ class RowWeight(nn.Module):
     def glu_operand(self, x: GateUp, glu: Glu, ends: Tensor | None = None) -> Any:
         if not self.recipe.activations:
             return glu(x), None
-        if not self.static:
-            return gq.glu_quant(x, **glu.keywords(), fmt=self.fmt, smooth=self._smooth())
+        if (smooth := self._smooth()) is None or not self.static:
+            return gq.glu_quant(x, **glu.keywords(), fmt=self.fmt, smooth=smooth)
         form: Any = "tanh" if glu.activation == "gelu_tanh" else "none"
-        data = gq.gate_gelu_quant(x if isinstance(x, tuple) else glu.halves(x), self._smooth(), approximate=form)
+        data = gq.gate_gelu_quant(x if isinstance(x, tuple) else glu.halves(x), smooth, approximate=form)
         return data, data.new_ones(data.shape[0], 1, dtype=torch.float32)
 
     def multiply(self, operand: Any, dtype: torch.dtype, ends: Tensor | None = None) -> Tensor:
-        (data, scales), code_scales = operand, self.scales.view(torch.float32)
         y: Tensor
         if self.packed:
             product: Any = _onednn_operator if torch.compiler.is_compiling() else _onednn_product
-            y = product(data, self.codes, code_scales, self.zero_points, _wide(dtype)).mul_(scales)
+            y = product(*operand, *self.packed, _wide(dtype))
             return y if y.dtype == dtype else y.to(dtype)
+        (data, scales), code_scales = operand, self.scales.view(torch.float32)
         if ends is None:
             return _product(data, scales, self._plain_codes(), code_scales, dtype)
         y = _ragged_product(data, scales, self._plain_codes(), code_scales, dtype, ends)
@@ -169,13 +176,10 @@ class RowWeight(nn.Module):
     # oneDNN's packed weight cannot be moved, copied or saved, so it is a plain tensor while that goes on.
 
     def _pack(self) -> None:
-        codes = self.codes
-        self.packed = (
-            _USES_ONEDNN and self.fmt == "int8" and self.recipe.activations and codes.is_cpu and codes.ndim == 2
-        )
-        if self.packed:
-            self.zero_points = torch.zeros(len(codes), dtype=torch.int64, device="cpu")
+        codes, self.packed = self.codes, ()
+        if _USES_ONEDNN and self.fmt == "int8" and self.recipe.activations and codes.is_cpu and codes.ndim == 2:
             self.codes = torch.ops.onednn.qlinear_prepack(codes, None)
+            self.packed = self.codes, self.scales.view(torch.float32), codes.new_zeros(len(codes), dtype=torch.int64)
 
     @contextmanager
     def _unpacked(self) -> Iterator[None]:
@@ -188,7 +192,7 @@ class RowWeight(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._unpacked():
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -201,9 +205,11 @@ class RowWeight(nn.Module):
             destination[f"{prefix}codes"] = self._plain_codes()
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
-        return state | {"_buffers": self._buffers | {"codes": self._plain_codes()}} if self.packed else state
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        if not self.packed:
+            return state
+        return state | {"_buffers": self._buffers | {"codes": self._plain_codes()}, "packed": ()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._pack()

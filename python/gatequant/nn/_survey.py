@@ -94,7 +94,7 @@ def _is_router(name: str, parent: nn.Module) -> bool:
     return beside_experts or "router" in name.lower() or bool(_ROUTER.search(type(parent).__name__))
 
 
-def _obstacle(module: nn.Module, weights: list[Tensor], recipe: Recipe) -> str | None:
+def _obstacle(module: nn.Module, weights: list[Tensor], recipe: Recipe, transposed: bool = False) -> str | None:
     if "forward" in vars(module):
         return "its forward method was replaced, as by a device map"
     for weight in weights:
@@ -103,7 +103,7 @@ def _obstacle(module: nn.Module, weights: list[Tensor], recipe: Recipe) -> str |
         if recipe.mode == "serve" and weight.is_meta:
             return "its weight has no values yet"
         try:
-            recipe.check_widths(*weight.shape[-2:])
+            recipe.check_widths(*(weight.mT if transposed else weight).shape[-2:])
         except ValueError as error:
             return f"its weight is {list(weight.shape)}, which {recipe.fmt} cannot pack ({error})"
     return None
@@ -124,9 +124,9 @@ def _add_experts(found: Survey, name: str, module: nn.Module, recipe: Recipe) ->
             return
         formula: tuple[Glu, bool] | None = module.glu, module.stores_transposes
     else:
-        formula = experts_formula(module, type(module).forward)
+        formula = experts_formula(module)
     weights: list[Any] = [getattr(module, key) for key in EXPERT_WEIGHTS] if formula else []
-    obstacle = _obstacle(module, weights, recipe)
+    obstacle = _obstacle(module, weights, recipe, formula[1]) if formula else None
     if formula is None or obstacle:  # they are most of a model's weights, so to skip them would mislead
         raise ValueError(
             f"{name or 'the model'} ({type(module).__name__}) holds stacked experts that cannot be converted: "
@@ -146,7 +146,7 @@ def survey(model: nn.Module, recipe: Recipe, only: Only) -> Survey:
         raise ValueError(f'only is {only!r}, but must be "mlp", "all", or a function of a name and a module')
     modules = dict(model.named_modules())
     names = {module: name for name, module in modules.items()}
-    found, heads, settled = Survey(), _heads(model), set[nn.Module]()
+    found, heads, settled = Survey(), _heads(model) if only == "all" else set(), set[nn.Module]()
 
     def add(layer: Any) -> bool:
         if obstacle := _linear_obstacle(layer, recipe):

@@ -28,7 +28,8 @@ def _is_transposed(weight: Tensor) -> bool:
 
 def _fake_weight(recipe: Recipe, weight: Tensor) -> Tensor:
     """In blocks along the last dimension. A transposed view is read as it lies in memory."""
-    if _is_transposed(weight) and recipe.weights.get("amax") != "row" and weight.shape[-2] % 4 == 0:
+    fills_packs = weight.shape[-2] % 4 == 0  # FP4 and FP6 ask that of the rows in memory
+    if _is_transposed(weight) and fills_packs and recipe.weights.get("amax") != "row":
         return gq.fake_quant(weight.mT, axis="col", **recipe.weight_keywords(weight.mT)).mT
     return gq.fake_quant(weight, **recipe.weight_keywords(weight))
 
@@ -45,7 +46,7 @@ def qat_linear(recipe: Recipe, x: Tensor, weight: Tensor, bias: Tensor | None, e
 
 @dataclass(frozen=True)
 class _Products:
-    """How one call of a layer quantizes and multiplies. `ends` is None for a dense layer."""
+    """How one call of a layer quantizes and multiplies. In its methods, `ends` is None for a dense layer."""
 
     recipe: Recipe
     dtype: torch.dtype
@@ -64,11 +65,11 @@ class _Products:
             x, weight = rows.dequantize(self.dtype), _fake_weight(self.recipe, weight).to(self.dtype)
             y: Tensor = x @ weight.T if ends is None else ragged_linear(x, weight, ends)
             return y
-        keywords = self.recipe.weight_keywords(weight) | {"layout": "gemm"}
+        keywords = self.recipe.weight_keywords(weight)
         if ends is None and _is_transposed(weight):
-            side: Any = gq.mx_quant(weight.T, axes="col", **keywords).col
+            side: Any = gq.mx_quant(weight.T, axes="col", layout="gemm", **keywords).col
         else:
-            side = gq.mx_quant(weight, axes="row", **keywords).row
+            side = gq.mx_quant(weight, axes="row", layout="gemm", **keywords).row
         if ends is None:
             return _scaled.dense(rows, side).to(self.dtype)
         count, outputs, _ = weight.shape

@@ -75,7 +75,7 @@ def test_experts(check, mode, products):
 @pytest.mark.parametrize("tokens", [1, 203])
 @pytest.mark.parametrize(("fmt", "widths"), [("int8", (75, 99)), ("int8", (64, 96)), ("fp8", (64, 96))])
 def test_row_scales(check, fmt, widths, tokens):
-    check(gq.nn.FeedForward(*widths, fmt="mxfp8"), [torch.randn(tokens, widths[0])], fmt, "serve", None, 3)
+    check(gq.nn.FeedForward(*widths, fmt="mxfp8"), [torch.randn(tokens, widths[0])], fmt, "serve", None, 2)
 
 
 def test_fp8_blocks_that_are_not_square(check):

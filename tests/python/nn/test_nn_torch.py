@@ -104,7 +104,7 @@ class Block(torch.nn.Module):
 def test_compiles_whole(fmt, mode, backend):
     block = convert(Block(), fmt, mode=mode, only=lambda *_: True)
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
-    for tokens in (40, 23):
+    for tokens in (40, 71):
         inputs = torch.randn(tokens, 64), *routes(tokens, 3)
         with torch.compiler.set_stance("default" if tokens == 40 else "fail_on_recompile"):
             if mode == "serve":
