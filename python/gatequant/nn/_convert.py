@@ -9,8 +9,11 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gatequant.nn._experts import StackedExperts
+from gatequant.nn._feed_forward import FusedFeedForward
 from gatequant.nn._glu import Glu
-from gatequant.nn._layers import FusedFeedForward, Linear, ServedLinear, StackedExperts, mixed_class
+from gatequant.nn._linear import Linear, ServedLinear
+from gatequant.nn._mixing import mixed_class
 from gatequant.nn._probe import EXPERT_WEIGHTS
 from gatequant.nn._recipes import ROW_FORMATS, Mode, Recipe, make_recipe
 from gatequant.nn._served_blocks import BlockWeight
@@ -160,8 +163,8 @@ def _apply(found: Survey, recipe: Recipe, served: Served) -> None:
     for layer in found.linears.values():
         layer.recipe, layer.__class__ = recipe, ServedLinear if served else Linear
     for layer, formula in found.gated.values():
+        layer.fused_formula = formula
         if recipe.mode != "qat" and not isinstance(layer, FusedFeedForward):  # "qat" runs the model's own formula
-            layer.fused_formula = formula
             layer.__class__ = mixed_class(FusedFeedForward, layer.__class__)
     for layer, glu, transposed in found.experts.values():
         layer.recipe, layer.glu, layer.stores_transposes = recipe, glu, transposed

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import gatequant as gq
 from gatequant._operators import Activation, Gate
 
 GateUp: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -52,6 +53,13 @@ class Glu:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         activated = ACTIVATIONS[self.activation](gate) if self.alpha == 1 else gate * torch.sigmoid(self.alpha * gate)
         return activated * (up + self.up_bias if self.up_bias else up)
+
+
+def checked_glu(activation: Activation, alpha: float, limit: float | None, up_bias: float) -> Glu:
+    """The kernels refuse a bad setting now, and not in the first pass."""
+    glu = Glu(activation, "left", alpha, limit, up_bias)
+    gq.glu_quant(torch.empty(0, 2, dtype=torch.float32, device="cpu"), **glu.keywords())
+    return glu
 
 
 def recognize(function: Callable[[Tensor], Tensor], width: int) -> Glu | None:

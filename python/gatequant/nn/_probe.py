@@ -27,6 +27,12 @@ class Formula:
     glu: Glu
     holds_in_training: bool = True
     """False where there is dropout, say."""
+    other_parts: tuple[type, ...] = ()
+    """The classes of the module's other children, such as its activation, when it was probed."""
+
+
+def other_parts(module: nn.Module, linears: tuple[str, ...]) -> tuple[type, ...]:
+    return tuple([type(child) for name, child in module._modules.items() if name not in linears])
 
 
 class _Mismatch(Exception):
@@ -52,8 +58,7 @@ def _stand_in(module: nn.Module, training: bool, replacements: dict[str, Any]) -
     nn.Module.__init__(clone)
     clone.__dict__.update({**module.__dict__, **clone.__dict__, "training": training})
     for name, child in module._modules.items():
-        if name not in replacements:
-            clone._modules[name] = None if child is None else _stand_in(child, training, {})
+        clone._modules[name] = None if child is None or name in replacements else _stand_in(child, training, {})
     for name, part in replacements.items():
         setattr(clone, name, part)
     return clone
@@ -76,15 +81,15 @@ def _attempt(probe: Callable[[], Glu | None]) -> Glu | None:
         return glu if torch.equal(state, torch.get_rng_state()) else None
 
 
-def _has_state_beyond(module: nn.Module, known: tuple[str, ...]) -> bool:
+def has_state_beyond(module: nn.Module, known: tuple[str, ...]) -> bool:
     return any(name.split(".")[0] not in known for name, _ in (*module.named_parameters(), *module.named_buffers()))
 
 
 def feed_forward_formula(
-    module: nn.Module, first: tuple[str, ...], down: str, sizes: tuple[int, ...]
+    module: nn.Module, forward: Callable[..., Tensor], first: tuple[str, ...], down: str, sizes: tuple[int, ...]
 ) -> Formula | None:
     """`sizes` holds the widths of the input, the hidden values and the output."""
-    if _has_state_beyond(module, (*first, down)):
+    if has_state_beyond(module, (*first, down)):
         return None
     generator = torch.Generator().manual_seed(0)
 
@@ -92,13 +97,13 @@ def feed_forward_formula(
         gate_up = gate_up.unflatten(0, (2, -1))
         x, y = (_wide_values((*gate_up.shape[:2], width), generator) for width in (sizes[0], sizes[2]))
         spies = dict(zip((*first, down), map(_Spy, (*gate_up.chunk(len(first), dim=-1), y)), strict=True))
-        result = type(module).forward(_stand_in(module, training, spies), x.clone())
+        result = forward(_stand_in(module, training, spies), x.clone())
         *seen, (hidden,) = (spy.inputs for spy in spies.values())
         if not (torch.equal(result, y) and all(len(inputs) == 1 and torch.equal(inputs[0], x) for inputs in seen)):
             raise _Mismatch
         return hidden.flatten(0, 1)
 
-    if len(inspect.signature(type(module).forward).parameters) != 2:  # the probe cannot try other arguments
+    if len(inspect.signature(forward).parameters) != 2:  # the probe cannot try other arguments
         return None
     glu = _attempt(lambda: recognize(lambda x: hidden_of(x, False), sizes[1]))
     if glu is None or (len(first) == 2 and glu.gate == "interleaved"):
@@ -106,7 +111,7 @@ def feed_forward_formula(
     in_training = _attempt(lambda: recognize(lambda x: hidden_of(x, True), sizes[1])) == glu
     if len(first) == 2 and glu.gate == "right":
         first, glu = first[::-1], replace(glu, gate="left")
-    return Formula(first, down, glu, in_training)
+    return Formula(first, down, glu, in_training, other_parts(module, (*first, down)))
 
 
 def _wide_values(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -121,7 +126,7 @@ def _all_to_the_first(x: Tensor) -> tuple[Tensor, Tensor]:
 def experts_formula(module: nn.Module) -> tuple[Glu, bool] | None:
     """The activation of stacked experts, and whether their weights are stored as [E, I, O]."""
     parameters, forward = dict(module.named_parameters()), type(module).forward
-    if _has_state_beyond(module, EXPERT_WEIGHTS + EXPERT_BIASES) or not set(EXPERT_WEIGHTS) <= set(parameters):
+    if has_state_beyond(module, EXPERT_WEIGHTS + EXPERT_BIASES) or not set(EXPERT_WEIGHTS) <= set(parameters):
         return None
     gate_up, down = (parameters[name] for name in EXPERT_WEIGHTS)
     if gate_up.ndim != 3 or down.ndim != 3 or len(inspect.signature(forward).parameters) != 4:

@@ -62,7 +62,9 @@ def _onednn_product(
 
 # Inductor compiles oneDNN's product only for frozen weights, so a compiled graph calls it through an operator.
 _onednn_operator = torch.library.custom_op("gatequant::onednn_int8_product", _onednn_product, mutates_args=())
-_onednn_operator.register_fake(lambda x, _, packed, __, ___, dtype: x.new_empty(x.shape[0], packed.shape[1], dtype=dtype))
+_onednn_operator.register_fake(
+    lambda x, _, packed, *rest: x.new_empty(x.shape[0], packed.shape[1], dtype=rest[-1])
+)
 
 
 def _integer_sums(data: Tensor, codes: Tensor) -> Tensor:

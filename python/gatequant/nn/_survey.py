@@ -9,9 +9,11 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from gatequant.nn._experts import StackedExperts
+from gatequant.nn._feed_forward import FusedFeedForward
 from gatequant.nn._glu import Glu
-from gatequant.nn._layers import FusedFeedForward, Linear, ServedLinear, StackedExperts
-from gatequant.nn._probe import EXPERT_WEIGHTS, Formula, experts_formula, feed_forward_formula
+from gatequant.nn._linear import Linear, ServedLinear
+from gatequant.nn._probe import EXPERT_WEIGHTS, Formula, experts_formula, feed_forward_formula, has_state_beyond
 from gatequant.nn._recipes import Recipe
 
 Only: TypeAlias = Literal["mlp", "all"] | Callable[[str, nn.Module], bool]
@@ -56,15 +58,16 @@ def _gated_layer(name: str, module: nn.Module) -> tuple[list[nn.Module], Formula
     """A gated feed-forward layer's linear layers, or none; and its formula, if that is certain."""
     linears = {key: base_layer(child) for key, child in module.named_children()}
     linears = {key: child for key, child in linears.items() if isinstance(child, nn.Linear)}
-    if isinstance(module, FusedFeedForward):
-        return list(linears.values()), module.fused_formula
     layouts = list(_layouts(linears))
+    own: Any = super(FusedFeedForward, type(module)) if isinstance(module, FusedFeedForward) else type(module)
     for layout in layouts:
-        if "forward" not in vars(module) and (formula := feed_forward_formula(module, *layout)):
+        if "forward" not in vars(module) and (formula := feed_forward_formula(module, own.forward, *layout)):
             return list(linears.values()), formula
     class_name = type(module).__name__
     named_so = _FEED_FORWARD.search(f"{class_name} {name.rpartition('.')[2]}") and "Attention" not in class_name
-    return list(linears.values()) if layouts and named_so else [], None
+    # Attention can have these widths too, but only square ones.
+    shaped_so = any(sizes[0] != sizes[1] for *_, sizes in layouts) and not has_state_beyond(module, tuple(linears))
+    return list(linears.values()) if layouts and (named_so or shaped_so) else [], None
 
 
 def _holds_experts(name: str, module: nn.Module) -> bool:

@@ -56,6 +56,8 @@ class _Products:
         """The row side feeds the next product, and the column side a weight's gradient."""
         axes = "both" if rows and cols else "col" if cols else "row"
         keywords = self.recipe.keywords(options, like.device, axes)
+        if ends is not None and self.recipe.fmt == "nvfp4":
+            keywords.setdefault("amax", "group")  # as in TransformerEngine, whose experts are quantized one by one
         layout = "gemm" if self.scaled or keywords.get("hadamard") else "plain"
         return {"axes": axes, "layout": layout, "group_ends": ends, **keywords}
 

@@ -103,10 +103,26 @@ def test_a_known_formula_is_fused(formula, capsys):
 
 @pytest.mark.parametrize("formula", UNKNOWN)
 def test_an_unknown_formula_is_kept(formula, capsys):
-    model = convert(nn.ModuleDict({"mlp": Gated(UNKNOWN[formula])}), "mxfp8", mode="train", verbose=True)
+    layer = convert(Gated(UNKNOWN[formula]), "mxfp8", mode="train", verbose=True)
     assert "not a known one" in capsys.readouterr().err
-    assert type(model.mlp) is Gated
-    assert quantized(model) == {"mlp.a", "mlp.b", "mlp.c"}
+    assert (type(layer), quantized(layer)) == (Gated, {"a", "b", "c"})
+
+
+class RightGate(nn.Module):
+    def forward(self, x):
+        up, gate = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+
+def test_a_layer_that_is_changed_later_computes_its_new_formula(capsys):
+    plain, x = nn.Sequential(nn.Linear(64, 192), RightGate(), nn.Linear(96, 64)), torch.randn(30, 64)
+    layer = convert(plain, "mxfp8", mode="train", verbose=True)
+    assert "gated, silu, gate=right" in capsys.readouterr().err
+    assert error(layer(x), plain(x)) < 0.1
+    assert error(layer[:2](x), plain[:2](x)) < 0.1
+    layer[1] = plain[1] = nn.GLU()
+    assert error(layer(x), plain(x)) < 0.1
+    assert error(convert(layer, "int8", mode="serve")(x), plain(x)) < 0.03
 
 
 def test_dropout_still_drops():
