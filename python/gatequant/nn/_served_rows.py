@@ -62,9 +62,7 @@ def _onednn_product(
 
 # Inductor compiles oneDNN's product only for frozen weights, so a compiled graph calls it through an operator.
 _onednn_operator = torch.library.custom_op("gatequant::onednn_int8_product", _onednn_product, mutates_args=())
-_onednn_operator.register_fake(
-    lambda x, _, packed, *rest: x.new_empty(x.shape[0], packed.shape[1], dtype=rest[-1])
-)
+_onednn_operator.register_fake(lambda x, _, packed, *rest: x.new_empty(x.shape[0], packed.shape[1], dtype=rest[-1]))
 
 
 def _integer_sums(data: Tensor, codes: Tensor) -> Tensor:
@@ -164,16 +162,15 @@ class RowWeight(nn.Module):
         return data, data.new_ones(data.shape[0], 1, dtype=torch.float32)
 
     def multiply(self, operand: Any, dtype: torch.dtype, ends: Tensor | None = None) -> Tensor:
-        y: Tensor
         if self.packed:
             product: Any = _onednn_operator if torch.compiler.is_compiling() else _onednn_product
-            y = product(*operand, *self.packed, _wide(dtype))
-            return y if y.dtype == dtype else y.to(dtype)
+            y: Tensor = product(*operand, *self.packed, _wide(dtype))
+            return y.half() if dtype == torch.float16 else y
         (data, scales), code_scales = operand, self.scales.view(torch.float32)
         if ends is None:
             return _product(data, scales, self._plain_codes(), code_scales, dtype)
-        y = _ragged_product(data, scales, self._plain_codes(), code_scales, dtype, ends)
-        return y
+        ragged: Tensor = _ragged_product(data, scales, self._plain_codes(), code_scales, dtype, ends)
+        return ragged
 
     # oneDNN's packed weight cannot be moved, copied or saved, so it is a plain tensor while that goes on.
 

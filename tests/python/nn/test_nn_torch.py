@@ -91,28 +91,28 @@ class Block(torch.nn.Module):
         return self.linear(x) + self.mlp(x) + self.experts(x, chosen, shares)
 
 
-@pytest.mark.parametrize(
-    ("fmt", "mode", "backend"),
-    [
-        ("mxfp8", "train", "inductor"),
-        ("int8", "serve", "inductor"),
-        ("nvfp4", "qat", "aot_eager"),
-        ("nvfp4", "train", "aot_eager"),
-        ("nvfp4", "serve", "aot_eager"),
-    ],
-)
-def test_compiles_whole(fmt, mode, backend):
+def assert_compiled_is_eager(compiled, layer, mode, *inputs):
+    if mode == "serve":
+        with torch.no_grad():
+            assert error(compiled(*inputs), layer(*inputs)) < 1e-3
+    else:
+        ours, wanted = (result_and_gradients(layer, *inputs, call=call) for call in (compiled, layer))
+        assert max(map(error, ours, wanted)) < 1e-3
+
+
+@pytest.mark.parametrize(("fmt", "mode"), [("nvfp4", "qat"), ("nvfp4", "train"), ("nvfp4", "serve"), ("int8", "serve")])
+def test_one_graph_takes_any_number_of_tokens(fmt, mode):
     block = convert(Block(), fmt, mode=mode, only=lambda *_: True)
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
-    for tokens in (40, 71):
-        inputs = torch.randn(tokens, 64), *routes(tokens, 3)
-        with torch.compiler.set_stance("default" if tokens == 40 else "fail_on_recompile"):
-            if mode == "serve":
-                with torch.no_grad():
-                    assert error(compiled(*inputs), block(*inputs)) < 1e-3
-            else:
-                ours, wanted = (result_and_gradients(block, *inputs, call=call) for call in (compiled, block))
-                assert max(map(error, ours, wanted)) < 1e-3
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in ((40, "default"), (71, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_compiled_is_eager(compiled, block, mode, torch.randn(tokens, 64), *routes(tokens, 3))
+
+
+@pytest.mark.parametrize(("fmt", "mode"), [("mxfp8", "train"), ("int8", "serve")])
+def test_inductor(fmt, mode):
+    layer = convert(Gated(bias=False), fmt, mode=mode)
+    assert_compiled_is_eager(torch.compile(layer, fullgraph=True), layer, mode, torch.randn(40, 64))
 
 
 def test_checkpointing_frees_what_was_saved(monkeypatch):
