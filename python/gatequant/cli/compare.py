@@ -1,25 +1,35 @@
 """Hold another implementation's outputs against ours."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import gatequant as gq
+from gatequant.cli.causes import cures, differing_bytes
 from gatequant.cli.console import CommandError, counted, printable, progress
-from gatequant.cli.differences import EQUAL, ONE_STEP, differing_bytes, explain_int8, explain_side
+from gatequant.cli.differences import EQUAL, WITHIN_BOUND, WRONG, Finding, explain_int8, explain_side
 from gatequant.cli.files import Array, TensorFile, dtype_code
 from gatequant.cli.operators import FORMAT_OF_DTYPE, GEGLU, SWIGLU, Operator, Options, add_operator_parsers, flag
 
 SIDES: dict[Any, tuple[str, str]] = {"row": ("y1", "mx_scale1"), "col": ("y2", "mx_scale2")}
+VERDICTS = {
+    EQUAL: "equals ours",
+    WITHIN_BOUND: "differs only within the activation's error bound",
+    WRONG: "differs by more than the activation's error bound explains",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for operator, command in add_operator_parsers(parser):
         command.add_argument("dump", type=Path, help=f"a safetensors file with their {', '.join(operator.outputs)}")
-        command.add_argument("--allow-one-step", action="store_true", help="pass differences of one rounding step")
+        command.add_argument(
+            "--allow-one-step",
+            action="store_true",
+            help="pass rounding steps that the activation's error bound explains",
+        )
         if operator is SWIGLU:
             command.add_argument("--axis", choices=SIDES, help="compare this side only")
         for output in operator.outputs:
@@ -37,26 +47,28 @@ def read_like(ours: Array, output: str, dump: TensorFile, name: str, fmt: str | 
     theirs = dump.read(name, flag(output))
     coarse, fine = sorted((set(np.cumprod(array.shape)) - {1} for array in (ours, theirs)), key=len)
     if theirs.size != ours.size or not coarse <= fine:
-        raise dump.error(f"{name} has {list(theirs.shape)} bytes, but {output} must have {list(ours.shape)}{setting}")
+        problem = f"{name} has {list(theirs.shape)} bytes, but {output} must have {list(ours.shape)}{setting}"
+        turned = theirs.size == ours.size and theirs.ndim == ours.ndim == 2 and len(theirs) % ours.shape[1] == 0
+        raise dump.error(f"{problem} (is it transposed?)" if turned else problem)
     return theirs.view(ours.dtype).reshape(ours.shape)
 
 
 def explain(
     inputs: Mapping[str, Array], options: Options, ours: Mapping[str, Array], theirs: Mapping[str, Array]
-) -> int:
+) -> Iterator[Finding]:
     left, right = np.split(inputs["x"], 2, axis=1)
     gate, up = (left, right) if options["activate_left"] else (right, left)
-    verdicts = []
     for axis, (data, scales) in SIDES.items():
         if data in theirs:
             shape, ends = (gate.shape[0], gate.shape[1]), inputs.get("group_index")
             side = gq.MxTensor(ours[data], ours[scales], shape, options["dst_type"], axis, "paired", ends)
-            verdicts.append(explain_side(side, {name: theirs[name] for name in (data, scales)}, gate, up))
-    return max(verdicts)
+            yield explain_side(side, {name: theirs[name] for name in (data, scales)}, gate, up, options)
 
 
-def suggest(operator: Operator, inputs: Mapping[str, Array], options: Options, theirs: Mapping[str, Array]) -> None:
-    """Says so if changing one option removes nine tenths of the differences."""
+def suggest(
+    operator: Operator, inputs: Mapping[str, Array], options: Options, theirs: Mapping[str, Array]
+) -> Iterator[str]:
+    """The changes of one option that would bring us to the dump."""
 
     def distance(change: Options) -> int | None:
         try:
@@ -73,9 +85,9 @@ def suggest(operator: Operator, inputs: Mapping[str, Array], options: Options, t
         for option, value in changes:
             remaining = distance({option.name: value})
             bar.update()
-            if remaining is not None and 10 * remaining < present:
+            if remaining is not None and cures(remaining, present):
                 outcome = f"differs in only {counted(remaining, 'byte')}" if remaining else "equals ours"
-                bar.write(f"With {option.spelled(value)}, the dump {outcome}.")
+                yield f"with {option.spelled(value)}, the dump {outcome}"
 
 
 def main(args: argparse.Namespace) -> int:
@@ -101,9 +113,14 @@ def main(args: argparse.Namespace) -> int:
     print(printable(f"{operator.name} of {', '.join(map(source.describe, names.values()))}"))
     print("with", *(option.spelled(options[option.name]) for option in operator.options))
     if operator is GEGLU:
-        verdict = explain_int8(ours["y"], theirs["y"], inputs["x"], inputs["scale"])
+        findings = [explain_int8(ours["y"], theirs["y"], inputs["x"], inputs["scale"], options)]
     else:
-        verdict = explain(inputs, options, ours, theirs)
-    if verdict != EQUAL:
-        suggest(operator, inputs, options, theirs)
-    return int(verdict > (ONE_STEP if args.allow_one_step else EQUAL))
+        findings = list(explain(inputs, options, ours, theirs))
+    grade = max(finding.grade for finding in findings)
+    passed = grade <= (WITHIN_BOUND if args.allow_one_step else EQUAL)
+    advice = list(suggest(operator, inputs, options, theirs)) if grade == WRONG else []
+    hint = " (--allow-one-step passes that)" if grade == WITHIN_BOUND and not passed else ""
+    print(f"{'PASS' if passed else 'FAIL'}: the dump {VERDICTS[grade]}{hint}")
+    for cause in advice or [cause for finding in findings for cause in finding.causes]:
+        print(f"  {cause}")
+    return int(not passed)

@@ -1,25 +1,30 @@
-"""Finds and explains the differences between two results of an operator."""
+"""Finds and shows the differences between two results of an operator."""
 
 import bisect
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 import gatequant as gq
-from gatequant.cli import codes
+from gatequant.cli import causes, codes, exact
+from gatequant.cli.causes import differing_bytes
 from gatequant.cli.console import counted, print_table, progress
 from gatequant.cli.files import Array
+from gatequant.cli.operators import Options
 
 BLOCK = 32
 NOT_A_NUMBER = 1000  # a rung far from all of a format's values
 
-EQUAL, ONE_STEP, WORSE = range(3)
+EQUAL, WITHIN_BOUND, WRONG = range(3)
 
 
-def differing_bytes(ours: Array, theirs: Array) -> int:
-    return int(np.count_nonzero(ours.view(np.uint8) != theirs.view(np.uint8)))
+class Finding(NamedTuple):
+    grade: int
+    causes: Sequence[str] = ()
 
 
 def first_true(mask: Array) -> tuple[int, int]:
@@ -35,33 +40,36 @@ def number(value: object) -> str:
     return f"{np.float64(value):.9g}"  # type: ignore[arg-type]
 
 
-def explain_int8(ours: Array, theirs: Array, x: Array, scale: Array) -> int:
+def explain_int8(ours: Array, theirs: Array, x: Array, scale: Array, options: Options) -> Finding:
     if not differing_bytes(ours, theirs):
         print(f"y: equal ({counted(ours.size, 'element')})")
-        return EQUAL
-    cols = ours.shape[-1]
-    ours, theirs, x = ours.reshape(-1, cols), theirs.reshape(-1, cols), x.reshape(-1, 2 * cols)
-    steps = np.abs(ours.astype(np.int16) - theirs)
-    near, far = int(np.count_nonzero(steps == 1)), int(np.count_nonzero(steps > 1))
-    print(f"y: {near + far:,} of {counted(ours.size, 'element')} differ")
-    print(f"  {near:,} by one rounding step, {far:,} by more")
+        return Finding(EQUAL)
+    gate, up = np.split(x.reshape(len(ours), -1), 2, axis=1)
+    differs = ours != theirs
+    limit = options["clamp_value"] if options["constrain"] else math.inf
+    scales = np.broadcast_to(scale, ours.shape)[differs]
+    allowed = exact.geglu_range(gate[differs], up[differs], scales, options["approximate"], limit)
+    wrong = differs.copy()
+    wrong[differs] = ~exact.between(theirs[differs], *allowed)
+    print(f"y: {differs.sum():,} of {counted(ours.size, 'element')} differ")
+    print(f"  {differs.sum() - wrong.sum():,} within the activation's error bound, {wrong.sum():,} beyond it")
 
-    first = first_true(steps > 0)
-    places = {"first": first}
-    if far and steps[first] == 1:
-        places["first by more than a step"] = first_true(steps > 1)
-    for title, (row, col) in places.items():
-        print(f"  {title}: row {row}, column {col}: {steps_text(int(steps[row, col]))}")
-        inputs = map(number, (x[row, col], x[row, cols + col], scale[col]))
-        print_table([("gate", "up", "scale", "ours", "theirs"), (*inputs, ours[row, col], theirs[row, col])])
-    return WORSE if far else ONE_STEP
+    row, col = first_true(wrong if wrong.any() else differs)
+    steps = steps_text(abs(int(ours[row, col]) - int(theirs[row, col])))
+    print(f"  first{' beyond it' if wrong.any() else ''}: row {row}, column {col}: {steps}")
+    inputs = map(number, (gate[row, col], up[row, col], scale[col]))
+    print_table([("gate", "up", "scale", "ours", "theirs"), (*inputs, ours[row, col], theirs[row, col])])
+    if not wrong.any():
+        return Finding(WITHIN_BOUND)
+    found = [*causes.of_data(ours, theirs, is_fp4=False), *causes.of_errors(ours[wrong], theirs[wrong])]
+    return Finding(WRONG, [f"y has {cause}" for cause in found])
 
 
 class SideDifferences:
     """Two versions of one side of an MX result. Its masks have an entry for each element."""
 
-    def __init__(self, ours: gq.MxTensor[Array], theirs: gq.MxTensor[Array]) -> None:
-        self.ours, self.theirs = ours, theirs
+    def __init__(self, ours: gq.MxTensor[Array], theirs: gq.MxTensor[Array], options: Options) -> None:
+        self.ours, self.theirs, self.options = ours, theirs, options
         # bfloat16 holds every element and scale exactly.
         self.elements = [codes.elements(side, "bfloat16") for side in (ours, theirs)]
         self.scales = [codes.scales(side, "bfloat16") for side in (ours, theirs)]
@@ -70,7 +78,6 @@ class SideDifferences:
         self.steps = np.abs(rungs[our_bits] - rungs[their_bits])
         self.other_scale = self.scales[0].view(np.uint16) != self.scales[1].view(np.uint16)
         self.differs = self.other_scale | (our_bits != their_bits)
-        self.worse = self.other_scale | (self.steps > 1)
 
     def rung_of_bits(self) -> Array:
         """For each bfloat16, its place among the format's values. Both zeros share one, and so do all NaNs."""
@@ -80,12 +87,42 @@ class SideDifferences:
         rungs[np.isnan(values)] = -NOT_A_NUMBER
         return rungs.astype(np.int16)
 
+    def quantize(self, values: Array) -> gq.MxTensor[Array]:
+        """This side of other values, with the operator's options."""
+        side, rule = self.ours, "rceil" if self.options["scale_alg"] else "floor"
+        mx: Any = dict(fmt=side.fmt, scale_rule=rule, rounding=self.options["round_mode"], group_ends=side.group_ends)
+        return next(part for part in gq.mx_quant(values, axes=side.axis, layout=side.layout, **mx) if part is not None)
+
+    @np.errstate(all="ignore")
+    def beyond_bound(self, least: Array, greatest: Array) -> Array:
+        """The elements that no activation between the two given could have led to."""
+        wrong: Array = self.other_scale | (self.steps > 0)
+        scale = self.scales[1][wrong].astype(np.float64)
+        scale_range = (codes.scales(self.quantize(end), "bfloat16")[wrong] for end in (least, greatest))
+        ladder, mode = codes.ladder(self.ours.fmt), self.options["round_mode"]
+        element_range = (exact.round_to(ladder, end[wrong] / scale, mode) for end in (least, greatest))
+        explained = exact.between(scale, *scale_range) & exact.between(self.elements[1][wrong], *element_range)
+        wrong[wrong.copy()] = ~explained
+        return wrong
+
     def blocks_with(self, mask: Array) -> Array:
         """Which scales cover a true element. Only a block of zeros is quantized with scale byte 0."""
-        side = self.ours
-        pair = gq.mx_quant(mask.astype(np.float16), axes=side.axis, layout=side.layout, group_ends=side.group_ends)
-        blocks: Array = next(part for part in pair if part is not None).scales.view(np.uint8) != 0
+        blocks: Array = self.quantize(mask.astype(np.float16)).scales.view(np.uint8) != 0
         return blocks
+
+    def find_causes(self, wrong: Array, used: Array, unfused: Array) -> list[str]:
+        ours, theirs = self.ours, self.theirs
+        wrong_bytes = differing_bytes(ours.data, theirs.data)
+        if causes.cures(differing_bytes(self.quantize(unfused).data, theirs.data), wrong_bytes):
+            return ["the activation rounded before it is multiplied by up (as unfused PyTorch code does)"]
+        # A scale that was really used changes its block's data; one that was only stored amiss does not.
+        data_is_right = causes.cures((self.steps[self.other_scale] > 0).sum(), self.other_scale.sum())
+        same_scale = wrong & ~self.other_scale
+        return [
+            *causes.of_data(ours.data, theirs.data, is_fp4=ours.data.shape != ours.shape),
+            *causes.of_scales(ours.scales, theirs.scales, used, data_is_right),
+            *causes.of_errors(self.elements[0][same_scale], self.elements[1][same_scale]),
+        ]
 
     def block_at(self, row: int, col: int) -> tuple[str, list[tuple[int, int]]]:
         """The name of the block that holds an element, and all its elements' places."""
@@ -126,34 +163,34 @@ def element_text(value: float, fmt: str) -> str:
     return "nan" if np.isnan(value) else f"{number(value)} ({codes.code_of(float(value), fmt):#04x})"
 
 
-def explain_side(ours: gq.MxTensor[Array], dump: Mapping[str, Array], gate: Array, up: Array) -> int:
+def explain_side(
+    ours: gq.MxTensor[Array], dump: Mapping[str, Array], gate: Array, up: Array, options: Options
+) -> Finding:
     """`dump` is the other implementation's data and scales, in that order, by name."""
     data, scales = dump.values()
     title = " and ".join(dump)
     if not differing_bytes(ours.data, data) and not differing_bytes(ours.scales, scales):
         print(f"{title}: equal ({counted(ours.shape[0] * ours.shape[1], 'element')})")
-        return EQUAL
+        return Finding(EQUAL)
 
-    with progress(f"comparing {title}", 5, "step") as bar:
-        found, blocks = SideDifferences(ours, replace(ours, data=data, scales=scales)), []
-        for mask in (np.ones(ours.shape, bool), found.differs, found.worse, found.other_scale):
-            bar.update()
-            blocks.append(found.blocks_with(mask))
-    used = blocks[0]
-    differing, worse, rescaled = (int(mask.sum()) for mask in blocks[1:])
-    print(f"{title}: {differing:,} of {counted(int(used.sum()), 'block')} differ")
-    if differing:
-        print(
-            f"  {differing - worse:,} by at most one rounding step, {worse - rescaled:,} by more, {rescaled:,} in scale"
-        )
-        first = first_true(found.differs)
-        found.show_block("first", first, gate, up)
-        if worse and not any(found.worse[place] for place in found.block_at(*first)[1]):
-            found.show_block("first by more than a step", first_true(found.worse), gate, up)
+    with progress(f"comparing {title}", 3, "step") as bar:
+        found = SideDifferences(ours, replace(ours, data=data, scales=scales), options)
+        bar.update()
+        least, greatest, unfused = exact.swiglu_variants(gate, up)
+        bar.update()
+        wrong = found.beyond_bound(least, greatest)
+        used, differing, beyond = map(found.blocks_with, (np.ones(ours.shape, bool), found.differs, wrong))
+        named = found.find_causes(wrong, used, unfused) if wrong.any() else []
+    print(f"{title}: {differing.sum():,} of {counted(used.sum(), 'block')} differ")
+    if differing.any():
+        print(f"  {differing.sum() - beyond.sum():,} within the activation's error bound, {beyond.sum():,} beyond it")
+        heading, shown = ("first beyond it", wrong) if wrong.any() else ("first", found.differs)
+        found.show_block(heading, first_true(shown), gate, up)
 
     stale = np.argwhere((scales.view(np.uint8) != ours.scales.view(np.uint8)) & ~used)
     if len(stale):
         print(f"  scale padding should be 0, but is not in {counted(len(stale), 'byte')}, first at {stale[0].tolist()}")
-    elif not differing:
+        named = named or ["scale padding that is not 0"]
+    elif not differing.any():
         print("  only the encodings of NaN elements differ")
-    return WORSE if worse or len(stale) else ONE_STEP
+    return Finding(WRONG if wrong.any() or len(stale) else WITHIN_BOUND, [f"{title} have {cause}" for cause in named])

@@ -2,15 +2,10 @@
 
 import pytest
 import torch
-from cli_helpers import ENDS
+from cli_helpers import ENDS, raw_dump, verdict
 from safetensors.torch import save_file
 
 import gatequant as gq
-
-
-def raw_dump(inputs, **options):
-    result = gq.swiglu_mx_quant_with_dual_axis(inputs["x"], ENDS, **options)
-    return {name: tensor.view(torch.uint8) for name, tensor in result._asdict().items()}
 
 
 def marked(out):
@@ -31,32 +26,30 @@ def test_flat_renamed_and_one_sided_dumps(command, inputs):
     assert '"y1"' in command.refuses(line)
 
 
-def test_names_the_block_its_inputs_and_one_step(command, inputs):
+def test_names_the_block_and_its_inputs(command, inputs):
     dump = raw_dump(inputs)
     dump["y2"][80, 7] ^= 1
     save_file(dump, "dump")
     out = command("compare swiglu in dump", status=1)
     assert "y1 and mx_scale1: equal" in out
     assert "1 of 384 blocks differ" in out
-    assert "first: column 7, rows 76 to 99 (group 2): one rounding step" in out
+    assert "first beyond it: column 7, rows 76 to 99 (group 2): one rounding step" in out
     ((row, col, gate, up, _, our_code, _, their_code, _),) = marked(out)
     assert (row, col) == ("80", "7")
     assert [float(gate), float(up)] == pytest.approx(inputs["x"][80, [7, 96 + 7]].tolist())
     assert (our_code, their_code) == (f"({dump['y2'][80, 7] ^ 1:#04x})", f"({dump['y2'][80, 7]:#04x})")
-    command("compare swiglu in dump --allow-one-step")
+    command("compare swiglu in dump --allow-one-step", status=1)
 
 
 @pytest.mark.parametrize("fmt", ["e2m1", "e1m2"])
-def test_a_real_fault_is_shown_behind_a_rounding_step(command, inputs, fmt):
+def test_fp4_elements_are_told_apart(command, inputs, fmt):
     dump = raw_dump(inputs, dst_type=fmt)
-    dump["y1"][2, 20] ^= 0x10
-    dump["y1"][9, 40] ^= 0x04
+    dump["y1"][9, 40] ^= 0x40
     save_file(dump, "dump")
     out = command(f"compare swiglu in dump --dst-type {fmt} --allow-one-step", status=1)
-    assert "1 by at most one rounding step, 1 by more, 0 in scale" in out
-    assert "first: row 2, columns 32 to 63: one rounding step" in out
+    assert "0 within the activation's error bound, 1 beyond it" in out
     assert "row 9, columns 64 to 95: more than one rounding step (up to 4)" in out
-    assert [line[:2] for line in marked(out)] == [["2", "41"], ["9", "80"]]
+    assert [line[:2] for line in marked(out)] == [["9", "81"]]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +94,7 @@ def test_other_encodings_of_the_same_value(command, inputs, value, flip, finding
 def test_suggests_the_option_that_fits(command, inputs, options, advice):
     save_file(raw_dump(inputs, **options), "dump")
     out = command("compare swiglu in dump", status=1)
-    assert [line for line in out.splitlines() if line.startswith("With")] == [f"With {advice}, the dump equals ours."]
+    assert verdict(out)[1:] == [f"with {advice}, the dump equals ours"]
     command(f"compare swiglu in dump {advice}")
 
 
@@ -109,12 +102,12 @@ def test_geglu(command, inputs):
     y = gq.gate_gelu_quant(inputs["x"], inputs["scale"])
     y[3, 5] ^= 1
     save_file({"y": y}, "dump")
-    assert "first: row 3, column 5: one rounding step" in command("compare geglu in dump --allow-one-step")
-    y[7, 1] ^= -128
+    assert "row 3, column 5: one rounding step" in command("compare geglu in dump --allow-one-step", status=1)
+    y[2, 1] ^= -128
     save_file({"y": y}, "dump")
     out = command("compare geglu in dump --allow-one-step", status=1)
-    assert "1 by one rounding step, 1 by more" in out
-    assert "row 7, column 1: more than one rounding step (up to 128)" in out
+    assert "0 within the activation's error bound, 2 beyond it" in out
+    assert "row 2, column 1: more than one rounding step (up to 128)" in out
 
 
 def test_dumps_of_the_wrong_kind(command, inputs):
