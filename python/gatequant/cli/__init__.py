@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import gatequant as gq
-from gatequant.cli import bench, compare, info, report, run
-from gatequant.cli.console import CommandError, printable
+from gatequant.cli import bench, compare, convert, info, report, run
+from gatequant.cli.console import CommandError, Stopped, printable
 
 FAILED = 2  # as with cmp and diff, 1 means "they differ"
+STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,16 +22,12 @@ class Parser(argparse.ArgumentParser):
         self.exit(FAILED, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
-class Stopped(BaseException):
-    """Raised by a signal, so that unfinished files are removed on the way out."""
-
-
 def execute(argv: Sequence[str] | None) -> int:
     """Runs a command line and returns its exit status."""
     parser = Parser(prog="gatequant", description="Fused gated activation and quantization, on safetensors files.")
     parser.add_argument("--version", action="version", version=f"gatequant {gq.__version__}")
     commands = parser.add_subparsers(required=True)
-    for module in (info, run, compare, report, bench):
+    for module in (info, convert, run, compare, report, bench):
         name = module.__name__.rpartition(".")[2]
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
@@ -46,12 +43,14 @@ def execute(argv: Sequence[str] | None) -> int:
 
 
 def stop(number: int, _frame: object) -> NoReturn:
+    for other in STOPPING_SIGNALS:  # a second Ctrl-C must not interrupt the clearing up
+        signal.signal(other, signal.SIG_IGN)
     raise Stopped(number)
 
 
 def main() -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # a closed pipe ends the command quietly, as it does `cat`
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOPPING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, stop)
     try:

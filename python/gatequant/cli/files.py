@@ -5,12 +5,15 @@ The safetensors package checks a file's header, but the bytes move here: its Num
 """
 
 import json
+import math
+import mmap
 import os
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -96,6 +99,15 @@ class TensorFile:
             raise self.error(f'no tensor is named "{name}" (choose one with {option})')
         return self.entries[name]
 
+    @cached_property
+    def mapped(self) -> Array:
+        with explained("read", self.path), self.path.open("rb") as file:
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8, offset=self.data_start)
+
+    def bytes_of(self, name: str) -> Array:
+        """A tensor's bytes where they lie in the file: they take no memory of our own."""
+        return self.mapped[slice(*self.entries[name]["data_offsets"])]
+
     def read(self, name: str, option: str) -> Array:
         entry = self.entry(name, option)
         code, shape = entry["dtype"], entry["shape"]
@@ -112,22 +124,37 @@ class TensorFile:
         return array
 
 
-def write_tensors(file: BinaryIO, tensors: Mapping[str, tuple[str, Array]], metadata: Mapping[str, str]) -> None:
-    """Each tensor comes with its safetensors dtype."""
-    widest_first = sorted(tensors.items(), key=lambda item: -item[1][1].itemsize)  # keeps each one aligned
-    header: dict[str, object] = {"__metadata__": metadata}
-    offset = 0
-    for name, (code, array) in widest_first:
-        shape = [*array.shape[:-1], 2 * array.shape[-1]] if code == "F4" else array.shape
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + array.nbytes]}
-        offset += array.nbytes
+def lay_out(
+    tensors: Mapping[str, tuple[str, Sequence[int], int]], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """A file's header, and where in the file each tensor starts, from each one's dtype, shape and bytes."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    starts, offset = {}, 0
+    for name in sorted(tensors, key=lambda name: -(tensors[name][2] // (math.prod(tensors[name][1]) or 1))):
+        code, shape, size = tensors[name]  # the widest types come first, which keeps each tensor aligned
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + size]}
+        starts[name], offset = offset, offset + size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    with progress("writing", offset) as bar:
-        for _, (_, array) in widest_first:
-            for chunk in chunks(array):
+    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}
+
+
+def write_tensors(file: BinaryIO, tensors: Mapping[str, tuple[str, Array]], metadata: Mapping[str, str]) -> None:
+    """Each tensor comes with its safetensors dtype."""
+    entries = {
+        name: (code, [*array.shape[:-1], 2 * array.shape[-1]] if code == "F4" else array.shape, array.nbytes)
+        for name, (code, array) in tensors.items()
+    }
+    header, starts = lay_out(entries, metadata)
+    file.write(header)
+    with progress("writing", sum(array.nbytes for _, array in tensors.values())) as bar:
+        for name in starts:
+            for chunk in chunks(tensors[name][1]):
                 bar.update(file.write(chunk))
+
+
+def partial_name() -> str:
+    return f".gatequant-{secrets.token_hex(8)}.partial"
 
 
 @contextmanager
@@ -144,7 +171,7 @@ def replacing(path: Path, source: Path, force: bool, is_ours: Callable[[Path], b
             if not force and path.stat().st_size and not is_ours(path):
                 raise OSError("it exists, and is not an earlier output of this command (--force replaces it)")
         target = Path(os.path.realpath(path))
-        partial = target.with_name(f".gatequant-{secrets.token_hex(8)}.partial")
+        partial = target.with_name(partial_name())
         try:
             with partial.open("xb") as file:
                 if existed:

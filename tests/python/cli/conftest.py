@@ -28,6 +28,7 @@ class Command:
         return err
 
     def attempt(self, line):
+        self.capsys.readouterr()  # whatever other libraries have printed
         try:
             status = execute(line.split())
         except SystemExit as stop:

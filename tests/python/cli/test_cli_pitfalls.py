@@ -82,9 +82,9 @@ def test_only_our_own_output_is_replaced_unasked(command, inputs):
 @pytest.mark.parametrize("name", ["figure.png", "figure.svg", "figure.pdf"])
 def test_only_our_own_plot_is_replaced_unasked(command, name):
     Path(name).write_text("kept")
-    assert "--force" in command.refuses(f"report in --plot {name}")
-    command(f"report in --plot {name} --force")
-    command(f"report in --plot {name}")
+    assert "--force" in command.refuses(f"report in --format nvfp4 --plot {name}")
+    command(f"report in --format nvfp4 --plot {name} --force")
+    command(f"report in --format nvfp4 --plot {name}")
 
 
 def test_a_files_text_stays_text(command, inputs, monkeypatch):

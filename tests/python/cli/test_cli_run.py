@@ -110,7 +110,7 @@ def test_unreadable_files(command, line):
         Path("broken").write_bytes(content)
         assert "broken is truncated, or is not a safetensors file" in command.refuses(line.format("broken"))
     assert "cannot read absent: No such file" in command.refuses(line.format("absent"))
-    assert "it is a directory" in command.refuses(line.format("."))
+    assert ("config.json" if "report" in line else "it is a directory") in command.refuses(line.format("."))
     os.mkfifo("pipe")
     assert "not a regular file" in command.refuses(line.format("pipe"))
 
@@ -126,7 +126,7 @@ def test_unreadable_files(command, line):
         ("run geglu in out --constrain --clamp-value nan", "clamp_value"),
         ("run swiglu in out --round-mode floor", "round_mode"),
         ("report in --tensor h", 'no tensor is named "h" (choose one with --tensor)'),
-        ("report in --tensor group_index", "int64"),
+        ("report in --tensor group_index", "is not a float32"),
         ("compare swiglu in in", 'no tensor is named "y1" (choose one with --y1)'),
     ],
 )
@@ -236,6 +236,7 @@ def test_progress_shows_on_a_terminal(command, monkeypatch):
     shown = command.attempt("run swiglu in out")[2]
     assert "reading x" in shown
     assert "writing" in shown
+    assert "measuring" in command.attempt("report in --format e4m3")[2]
     shown = command.attempt("compare swiglu in out --scale-alg 1")[2]
     assert "comparing y2" in shown
     assert "trying other options" in shown
