@@ -1,6 +1,7 @@
 """Quantizing has no derivative, so a backward pass that reaches a result raises. fake_quant's is the identity."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -87,6 +88,12 @@ def tie(outputs: list[Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     with enable_single_level_autograd_function():
         tied: tuple[Tensor, ...] = _NoDerivative.apply(outputs, *roots)  # type: ignore[attr-defined]
     return tied
+
+
+def tied_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    """torch deep-copies only tensors with no history."""
+    with torch.inference_mode(False), torch.enable_grad():  # the copy outlives the mode that it is made in
+        return tie([deepcopy(tensor.detach(), memo)], [tensor])[0]
 
 
 def _below_autograd(op: OpOverload, keys: torch.DispatchKeySet, *arguments: Any) -> Any:

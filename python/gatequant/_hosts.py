@@ -16,10 +16,7 @@ else:
     WHY_NO_TORCH = ""
 
 SEQUENCES = (list, tuple, range)
-_FORMAT_OF_NAME = {
-    "mxfp8": "e4m3",
-    "mxfp6": "e2m3",
-    "mxfp4": "e2m1",
+_ELEMENT_OF_DTYPE = {
     "float8_e5m2": "e5m2",
     "float8_e4m3fn": "e4m3",
     "float6_e2m3fn": "e2m3",
@@ -27,15 +24,22 @@ _FORMAT_OF_NAME = {
     "float4_e2m1fn": "e2m1",
     "float4_e2m1fn_x2": "e2m1",
 }
+_FORMAT_OF_NAME = _ELEMENT_OF_DTYPE | {"mxfp8": "e4m3", "mxfp6": "e2m3", "mxfp4": "e2m1"}
+_MATRICES_ONLY = ("swiglu_mx_quant_with_dual_axis", "mx_dequantize")
 
 
 def run(operator: str, arguments: tuple[Any, ...], out: list[Any] | None) -> Any:
     """Returns the operator's new output, or sequence of outputs; with `out`, fills those instead."""
     first = arguments[0]
-    if isinstance(first, ndarray):
-        return operators[operator].run_on_numpy(arguments, out)
-    if not WHY_NO_TORCH and isinstance(first, _torch.Tensor):
-        return _torch.run(operator, arguments, out)
+    try:
+        if isinstance(first, ndarray):
+            return operators[operator].run_on_numpy(arguments, out)
+        if not WHY_NO_TORCH and isinstance(first, _torch.Tensor):
+            return _torch.run(operator, arguments, out)
+    except ValueError as error:
+        if first.ndim == 0 and operator not in _MATRICES_ONLY:  # the library sees only folded matrices
+            error.args = (str(error).replace("but must have 2", "but must have at least 1"),)
+        raise
     raise TypeError(
         f"the first argument of {operator} is of type {type(first).__name__}, "
         f"but must be a torch tensor or a NumPy array{WHY_NO_TORCH}"
@@ -63,6 +67,12 @@ def dtype_name(dtype: object) -> str:
 def format_name(fmt: object) -> str:
     name = fmt if isinstance(fmt, str) else dtype_name(fmt)
     return _FORMAT_OF_NAME.get(name, name)
+
+
+def element_name(fmt: object) -> str:
+    """For calls with float32 scales, which an MX format's name would misdescribe."""
+    name = fmt if isinstance(fmt, str) else dtype_name(fmt)
+    return _ELEMENT_OF_DTYPE.get(name, name)
 
 
 def moved(array: Any, device: object) -> Any:

@@ -62,11 +62,20 @@ def _fake_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def _fake_quant_each(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[torch.Tensor, int]:
     """Under vmap, each sample is a matrix of its own."""
+    op, v = OPERATORS["fake_quant"], arguments[0]
+    stochastic = named_arguments(op, arguments, {})["rounding"] == "stochastic"
+    if stochastic and info.randomness == "different" and named_arguments(op, dims, {})["seed"] is None:
+        raise ValueError(
+            'seed is the same for every sample, but vmap has randomness="different": '
+            "map over a tensor of seeds, or draw one with torch.randint inside the function"
+        )
+    if info.batch_size == 0:
+        return (v.expand(0, *v.shape) if dims[0] is None else v.movedim(dims[0], 0)).clone(), 0
     samples = [
         [value if dim is None else value.select(dim, index) for value, dim in zip(arguments, dims, strict=True)]
         for index in range(info.batch_size)
     ]
-    return torch.stack([OPERATORS["fake_quant"](*sample) for sample in samples]), 0
+    return torch.stack([op(*sample) for sample in samples]), 0
 
 
 _library = torch.library.Library("gatequant", "FRAGMENT")

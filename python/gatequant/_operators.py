@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gatequant import _native
-from gatequant._hosts import SEQUENCES, ends_like, format_name, run
+from gatequant._hosts import SEQUENCES, element_name, ends_like, format_name, run
 from gatequant._results import Array, DualAxis, ScaledRows
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "relu2"]
@@ -89,7 +89,7 @@ def glu_quant(
     There is one scale for each row, or with `block=128` for each 128 columns of it.
     """
     gates, up = halves(x) if isinstance(x, SEQUENCES) else (x, None)
-    arguments = (gates, activation, gate, alpha, limit, up_bias, row_weight, format_name(fmt), block, smooth, up)
+    arguments = (gates, activation, gate, alpha, limit, up_bias, row_weight, element_name(fmt), block, smooth, up)
     return ScaledRows(*_run_several("glu_quant", arguments, out))
 
 
@@ -102,7 +102,7 @@ def quant(
     out: Sequence[Array] | None = None,
 ) -> ScaledRows[Array]:
     """`glu_quant` with no activation."""
-    return ScaledRows(*_run_several("quant", (v, format_name(fmt), block, smooth), out))
+    return ScaledRows(*_run_several("quant", (v, element_name(fmt), block, smooth), out))
 
 
 def halves(x: Sequence[Any]) -> Sequence[Any]:

@@ -20,6 +20,8 @@ def recipe_arguments(square: bool, hadamard: bool, amax: Any, seed: Any) -> tupl
     scope, given = (amax, None) if isinstance(amax, str) else ("tensor", amax)
     arguments = (square or False, hadamard or False, scope, given)
     if isinstance(seed, (int, integer)):
+        if not -(2**63) <= seed < 2**64:
+            raise ValueError(f"seed is {seed}, but must fit in 64 bits")
         return *arguments, None, int(seed) - 2**64 if seed >= 2**63 else seed  # the same 64 bits
     return *arguments, seed
 
@@ -33,11 +35,19 @@ def _arrays_of(pair: MxPair[Any], has_row: bool, has_col: bool, padded: bool, tw
         raise ValueError("out has other sides than axes asks for")
     arrays = [] if row is None else [row.data, row.scales]
     if col is not None:
+        if padded and col.group_ends is None:
+            raise ValueError("out.col.group_ends is None, but must be memory for the gemm layout's padded ends")
         arrays += (col.data, col.scales, col.group_ends) if padded else (col.data, col.scales)
     if pair.row_weight_grad is not None:
         arrays.append(pair.row_weight_grad)
     if two_level:
-        arrays += [array for side in pair if side is not None for array in (side.amax, side.global_scale)]
+        for name, side in (("row", row), ("col", col)):
+            if side is None:
+                continue
+            if side.amax is None or side.global_scale is None:
+                missing = "amax" if side.amax is None else "global_scale"
+                raise ValueError(f"out.{name}.{missing} is None, but nvfp4 needs float32 memory for it")
+            arrays += (side.amax, side.global_scale)
     return arrays
 
 
@@ -89,6 +99,8 @@ def run_mx(
     cols = sizes[-1] * 2 if backward else sizes[-1] // 2 if halved else sizes[-1]
     shape = (sizes[0] if len(sizes) == 2 else math.prod(sizes[:-1]), cols)
     square, hadamard, scope = recipe[:3] if recipe else (False, False, "tensor")
+    if recipe and recipe[3] is not None and arrays[max(row_amax, col_amax)].shape[0] != 1:
+        scope = "group"  # a given amax says so by its length
     unused = appended[-1]
     # `out` is described anew, since its memory may now hold other groups, or another format of the same size.
     if row_data >= 0:

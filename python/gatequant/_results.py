@@ -1,6 +1,7 @@
 """What the operators return."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
@@ -25,6 +26,17 @@ def _reduce(result: Any, protocol: SupportsIndex) -> tuple[type, tuple[Any, ...]
 def _copy(result: Any) -> Any:
     """Keeps the history, which copy.copy would drop by way of _reduce."""
     return type(result)(*(getattr(result, name) for name in result.__match_args__))
+
+
+def _deepcopy(result: Any, memo: dict[int, Any]) -> Any:
+    """A backward pass through the copy raises, as it does through the original."""
+    fields = [getattr(result, name) for name in result.__match_args__]
+    for field in fields:
+        if getattr(field, "grad_fn", None) is not None and id(field) not in memo:
+            from gatequant._autograd import tied_copy
+
+            memo[id(field)] = tied_copy(field, memo)
+    return type(result)(*deepcopy(fields, memo))
 
 
 def _to(result: _Result, device: object) -> _Result:
@@ -148,3 +160,4 @@ class MxPair(Generic[Array]):
 
 for _type in (DualAxis, ScaledRows, MxTensor, MxPair):
     _type.__reduce_ex__, _type.__copy__ = _reduce, _copy  # type: ignore[method-assign, union-attr]
+    _type.__deepcopy__ = _deepcopy  # type: ignore[union-attr]

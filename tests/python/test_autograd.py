@@ -135,3 +135,30 @@ def test_autograd_notices_an_overwritten_out(write, mode):
         write(x, result)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("fmt", ["e4m3", "e2m1", "e2m3", "nvfp4"])
+def test_a_deep_copy_refuses_a_backward_pass(fmt, mode):
+    layer = Layer()
+    layer.pair = gq.mx_quant(weight(), fmt=fmt)
+    with mode():
+        copied = copy.deepcopy(layer).pair
+    assert_same(copied, layer.pair)
+    for side, original in zip(copied, layer.pair, strict=True):
+        assert side.data.data_ptr() != original.data.data_ptr()
+        with names_fake_quant:
+            torch.nn.functional.linear(weight(), side.dequantize()).sum().backward()
+
+
+def test_a_deep_copy_of_a_named_tuple_refuses_a_backward_pass():
+    with names_fake_quant:
+        copy.deepcopy(gq.quant(weight())).scales.sum().backward()
+    with names_fake_quant:
+        copy.deepcopy(gq.swiglu_mx_quant_with_dual_axis(weight().bfloat16())).y1.float().sum().backward()
+
+
+def test_a_deep_copy_follows_a_copied_parameter():
+    scales = torch.nn.Parameter(torch.ones(4, 1))
+    rows, copied = copy.deepcopy([gq.ScaledRows(torch.ones(4, 8, dtype=torch.int8), scales), scales])
+    assert rows.scales is copied is not scales

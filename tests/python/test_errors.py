@@ -262,3 +262,35 @@ def test_an_earlier_refusal_is_not_blamed_for_a_later_error():
         torch.ops.gatequant.quant(X, block=3)
     with pytest.raises(NotImplementedError, match="Sparse"):
         gq.quant(X.to_sparse())
+
+
+@each_host
+@pytest.mark.parametrize("seed", [2**64, 2**64 + 5, -(2**63) - 1])
+def test_a_seed_must_fit_in_64_bits(host, seed):
+    for function in (gq.mx_quant, gq.fake_quant):
+        with pytest.raises(ValueError, match=f"seed is {seed}, but must fit"):
+            function(host(X), rounding="stochastic", seed=seed)
+
+
+@each_host
+@pytest.mark.parametrize("function", [gq.quant, gq.glu_quant])
+def test_float32_scales_refuse_an_mx_name(host, function):
+    with pytest.raises(ValueError, match='fmt is "mxfp8"'):
+        function(host(X), fmt="mxfp8")
+
+
+@pytest.mark.parametrize("scalar", [torch.tensor(1.0), np.array(1, np.float32), torch.empty((), device="meta")])
+@pytest.mark.parametrize("function", [gq.mx_quant, gq.glu_mx_quant, gq.fake_quant, gq.quant, gq.glu_quant])
+def test_a_scalar_needs_one_dimension_more(scalar, function):
+    with pytest.raises(ValueError, match="has 0 dimensions, but must have at least 1"):
+        function(scalar)
+
+
+@each_host
+@pytest.mark.parametrize("path", ["row.amax", "col.global_scale", "col.group_ends"])
+def test_a_hand_built_out_is_told_what_it_lacks(host, path):
+    v, options = host(randn(4, 32)), dict(fmt="nvfp4", layout="gemm", group_ends=[4])
+    out, (side, field) = gq.mx_quant(v, **options), path.split(".")
+    setattr(getattr(out, side), field, None)
+    with pytest.raises(ValueError, match=f"out.{path} is None"):
+        gq.mx_quant(v, **options, out=out)

@@ -115,3 +115,29 @@ def test_a_compiled_graph_serves_every_seed():
     for count, seed in enumerate([5, 6, 7, 0, 1, 2**40]):
         with torch.compiler.set_stance("default" if count < 2 else "fail_on_recompile"):
             assert_same(compiled(v, seed), quantize(v, torch.tensor(seed)))
+
+
+def test_vmap_gives_different_randomness_or_refuses():
+    v = randn(4, 64).expand(2, 4, 64)
+
+    def quantize(v, seed):
+        return gq.fake_quant(v, "mxfp4", rounding="stochastic", seed=seed)
+
+    for seed in (1, torch.tensor([1])):
+        assert_same(vmap(quantize, (0, None), randomness="same")(v, seed)[1], quantize(v[0], 1))
+        with pytest.raises(ValueError, match="seed is the same for every sample"):
+            vmap(quantize, (0, None), randomness="different")(v, seed)
+    mapped = vmap(quantize, randomness="different")(v, torch.tensor([1, 2]))
+    assert_same(mapped, torch.stack([quantize(v[0], 1), quantize(v[0], 2)]))
+    torch.manual_seed(0)
+    assert not torch.equal(*vmap(lambda v: quantize(v, torch.randint(2**62, (1,))), randomness="different")(v))
+    assert torch.equal(*vmap(gq.fake_quant, randomness="different")(v))
+
+
+def test_vmap_of_an_empty_batch():
+    v = torch.empty(4, 0, 32, requires_grad=True)
+    result = vmap(gq.fake_quant, 1)(v)
+    result.sum().backward()
+    assert (result.shape, v.grad.shape) == ((0, 4, 32), v.shape)
+    one = randn(4, 32)
+    assert vmap(lambda amax: gq.fake_quant(one, "nvfp4", amax=amax))(torch.empty(0, 1)).shape == (0, 4, 32)

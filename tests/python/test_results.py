@@ -99,3 +99,15 @@ def test_results_stored_by_0_1_0():
 def test_a_program_exported_by_0_1_0():
     stored, program = torch.load(STORED / "results.pt"), torch.export.load(STORED / "program.pt2").module()
     assert_same(program(stored["x"], stored["ends"], stored["side"]), stored["outputs"])
+
+
+@each_host
+@pytest.mark.parametrize("axes", ["both", "row", "col"])
+@pytest.mark.parametrize("scope", ["tensor", "group"])
+def test_a_given_amax_has_its_true_scope(host, axes, scope):
+    v, options = host(randn(70, 64)), dict(fmt="nvfp4", group_ends=[40, 70])
+    measured = gq.mx_quant(v, amax=scope, **options)
+    for side, wanted in zip(gq.mx_quant(v, amax=measured.row.amax, axes=axes, **options), measured, strict=True):
+        if side is not None:
+            assert side.amax_scope == scope
+            assert_same(side.dequantize(), wanted.dequantize())
