@@ -101,13 +101,10 @@ GQ_DEVICE uint32_t largest_magnitude(uint32_t amax, const Floats& values) {
   return amax;
 }
 
-// The largest among each `kThreads` neighbours of a warp.
-template <int kThreads>
-GQ_DEVICE uint32_t largest_among(uint32_t amax) {
-#pragma unroll
-  for (int distance = kThreads / 2; distance > 0; distance /= 2) {
-    amax = greater(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
-  }
+// The largest among each `threads` neighbours of a warp, or among those of them that are `apart` from each
+// other.
+GQ_DEVICE uint32_t largest_among(int threads, uint32_t amax, int apart = 1) {
+  for (; apart < threads; apart *= 2) amax = greater(amax, __shfl_xor_sync(kWholeWarp, amax, apart));
   return amax;
 }
 

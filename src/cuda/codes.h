@@ -1,63 +1,43 @@
-// Scaled floats to INT8, FP8 and FP4 codes. numerics/formats.h defines the results; these get there faster.
+// Scaled floats to codes. numerics/formats.h defines the results; these get there faster.
 #pragma once
 
 #include "cuda/chunk.h"
 
 namespace gatequant::cuda {
 
-GQ_HD constexpr uint32_t power_of_two_bits(int exponent) {
-  return static_cast<uint32_t>(exponent + 127) << 23;
-}
-
-// The values that a format has, as if it had no largest.
-struct Grid {
-  uint32_t smallest_normal;  // as bits
-  float step;                // between the values in [1, 2)
-};
-
-GQ_HD Grid grid_of(FormatTraits format) {
-  return {power_of_two_bits(format.min_exponent), bit_cast<float>(power_of_two_bits(-format.mantissa_bits))};
-}
-
-// The nearest value of the grid, ties to even, or with `down` the next one at or below.
-GQ_DEVICE float snap(const Grid& grid, float value, bool down) {
-  const auto binade =
-      bit_cast<float>(greater(bit_cast<uint32_t>(value) & kInfinityBits, grid.smallest_normal));
-  // A float near 1.5 * 2^23 steps has no bits left for a part of a step.
-  const float magic = 0x1.8p23F * grid.step;
-  const float nearest = fmaf(binade, -magic, fmaf(binade, magic, value));
-  return copysignf(down && nearest > value ? fmaf(binade, -grid.step, nearest) : nearest, value);
-}
-
 GQ_DEVICE Words<2> encode_int8(const Floats& values) {
   const float* v = values.lane;
   return {{to_int8(v[0], v[1], v[2], v[3]), to_int8(v[4], v[5], v[6], v[7])}};
 }
 
-// For GPUs with no FP8 conversion.
+// The nearest code, saturated, for formats that the GPU has no conversion to. A NaN gives any code.
 template <Element kElement>
-GQ_DEVICE uint32_t compute_fp8(float value) {
+GQ_DEVICE uint32_t compute_code(float value) {
   constexpr FormatTraits kTraits = traits(kElement);
-  constexpr uint32_t kLargest = decode_bits(kTraits, kTraits.largest_code);
-  const float snapped = snap(grid_of(kTraits), fminf(fabsf(value), bit_cast<float>(kLargest)), false);
+  const float size = fabsf(scalar::snap(grid_for(kElement), Rounding::kRint, value, 0));
   // With the format's subnormals moved onto float32's, the float's bits are the code.
-  const float moved = snapped * bit_cast<float>(power_of_two_bits(-126 - kTraits.min_exponent));
-  return bit_cast<uint32_t>(moved) >> (23 - kTraits.mantissa_bits) | (bit_cast<uint32_t>(value) >> 24 & 0x80);
+  const float moved = size * bit_cast<float>((1 - kTraits.min_exponent) << 23);
+  return bit_cast<uint32_t>(moved) >> (23 - kTraits.mantissa_bits) |
+         sign_code(kTraits, bit_cast<uint32_t>(value));
 }
 
-// Nearest-even and saturated. A NaN gives any code.
+// The same for eight values, packed from the lowest bit up.
+template <Element kElement>
+GQ_DEVICE uint64_t compute_codes(const Floats& values) {
+  uint64_t codes = 0;
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i)
+    codes |= uint64_t{compute_code<kElement>(values.lane[i])} << i * traits(kElement).bits;
+  return codes;
+}
+
 template <Element kElement>
 GQ_DEVICE Words<2> encode_fp8(const Floats& values) {
-  Words<2> codes;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const float* v = values.lane + 4 * i;
-    codes.word[i] = converts_to_fp8()
-                        ? to_fp8(kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2, v[0], v[1], v[2], v[3])
-                        : compute_fp8<kElement>(v[0]) | compute_fp8<kElement>(v[1]) << 8 |
-                              compute_fp8<kElement>(v[2]) << 16 | compute_fp8<kElement>(v[3]) << 24;
-  }
-  return codes;
+  static_assert(kElement == Element::kE4M3 || kElement == Element::kE5M2);
+  if (!converts_to_fp8()) return bit_cast<Words<2>>(compute_codes<kElement>(values));
+  constexpr auto kFormat = kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2;
+  const float* v = values.lane;
+  return {{to_fp8(kFormat, v[0], v[1], v[2], v[3]), to_fp8(kFormat, v[4], v[5], v[6], v[7])}};
 }
 
 // An FP4 magnitude's code, before rounding, is a line in each binade, and the least of those lines
@@ -87,20 +67,26 @@ inline Fp4Encoding fp4_encoding(Element element, Rounding rounding) {
   encoding.largest = twice(Fp4Encoding::kZeroCode + static_cast<float>(t.largest_code));
   encoding.tie_breaker = rounding == Rounding::kAway ? 0x10001 : 0;
   encoding.down = rounding == Rounding::kFloor;
-  encoding.grid = grid_of(t);
+  encoding.grid = grid_for(element);
   return encoding;
 }
 
-// `values` are scaled values of kDtype, none of them NaN.
+// Keeps float16's precision, and sets the last bit if any was dropped. That moves no value onto a tie.
+GQ_DEVICE float round_to_odd_half(float value) {
+  constexpr uint32_t kDropped = 0x1FFF;
+  const auto bits = bit_cast<uint32_t>(value);
+  return bit_cast<float>((bits | ((bits & kDropped) + kDropped)) & ~kDropped);
+}
+
+// `values` have no more precision than kDtype, and none is NaN.
 template <Dtype kDtype>
 GQ_DEVICE Words<1> encode_fp4(const Fp4Encoding& encoding, Floats values) {
   // float16 holds a 16-bit dtype's values exactly, but for those far below the first tie.
-  if (kDtype == Dtype::kFloat32 || encoding.down) {
-#pragma unroll
-    for (float& value : values.lane) {
-      const uint32_t tie_breaker = kDtype == Dtype::kFloat32 ? encoding.tie_breaker & 1 : 0;
-      value = snap(encoding.grid, bit_cast<float>(bit_cast<uint32_t>(value) | tie_breaker), encoding.down);
-    }
+  if (encoding.down) {
+    values =
+        each([&](float value) { return scalar::snap(encoding.grid, Rounding::kFloor, value, 0); }, values);
+  } else if (kDtype == Dtype::kFloat32) {
+    values = each([](float value) { return round_to_odd_half(value); }, values);
   }
   const auto halves = [](uint32_t word) { return bit_cast<__half2>(word); };
   constexpr uint32_t kSigns = 0x80008000;
@@ -118,6 +104,57 @@ GQ_DEVICE Words<1> encode_fp4(const Fp4Encoding& encoding, Floats values) {
     codes += ((bit_cast<uint32_t>(code) - kZeroCodes) << 4 * i) + ((pair & kSigns) >> (12 - 4 * i));
   }
   return {{codes}};
+}
+
+// A run is the 16 neighbouring values that a thread encodes or decodes at once.
+inline constexpr int kRun = 2 * kLanes;
+
+struct RunValues {
+  Floats low;
+  Floats high;
+};
+
+template <class Operation, class... Operands>
+GQ_DEVICE RunValues each_of_run(Operation operation, const Operands&... operands) {
+  return {each(operation, operands.low...), each(operation, operands.high...)};
+}
+
+GQ_DEVICE RunValues splat_run(float value) { return {splat(value), splat(value)}; }
+
+template <Element kElement>
+using RunCodes = Words<packed_bytes(kElement, kRun) / 4>;
+
+// encode_scaled() for a run. Without `any_nan`, it has no NaN. An FP8 NaN is left to mark_nans().
+template <Element kElement, Dtype kDtype>
+GQ_DEVICE RunCodes<kElement> encode_run(const Fp4Encoding& fp4, RunValues run, bool any_nan) {
+  constexpr FormatTraits kTraits = traits(kElement);
+  if constexpr (kTraits.bits == 8) {
+    return join(encode_fp8<kElement>(run.low), encode_fp8<kElement>(run.high));
+  } else {
+    static_assert(kTraits.nan_code == 0);
+    if (any_nan) run = each_of_run([](float value) { return isnan(value) ? 0.0F : value; }, run);
+    if constexpr (kTraits.bits == 4) {
+      return join(encode_fp4<kDtype>(fp4, run.low), encode_fp4<kDtype>(fp4, run.high));
+    } else {
+      constexpr int kHalf = kLanes * kTraits.bits;
+      const uint64_t high = compute_codes<kElement>(run.high);
+      const auto first = bit_cast<Words<2>>(compute_codes<kElement>(run.low) | high << kHalf);
+      return slice<kHalf / 16>(join(first, bit_cast<Words<2>>(high >> (64 - kHalf))), 0);
+    }
+  }
+}
+
+// Both FP4 formats have one encoder, with an Fp4Encoding each.
+GQ_HD constexpr Element encoder_for(Element element) {
+  return traits(element).bits == 4 ? Element::kE2M1 : element;
+}
+
+// with() for the encoders of floating-point elements.
+template <class Body>
+GQ_DEVICE void with_encoder(Element encoder, Body body) {
+  with(encoder, [&](auto which) GQ_INLINED {
+    if constexpr (encoder_for(which.value) == which.value && which.value != Element::kInt8) body(which);
+  });
 }
 
 }  // namespace gatequant::cuda

@@ -2,78 +2,96 @@
 #pragma once
 
 #include "cuda/groups.h"
+#include "cuda/runs.h"
 
 namespace gatequant::cuda {
 
 template <Dtype kDtype>
 struct DequantizeShared {
   Plane<kDtype> plane;
-  float scales[kTileThreads];  // of each column, or each row's four blocks
-  float values[256];           // of each code
+  float scales[kTileRuns];  // at the Run::number() of each run along the side's blocks
+  float values[256];        // of each code
   GroupFinder groups;
 };
+
+GQ_DEVICE float stored_scale(const DequantizePlan& plan, int64_t at) {
+  const uint8_t* scales = plan.side.scales;
+  switch (plan.scheme.scale) {
+    case ScaleKind::kPowerOfTwo: return bit_cast<float>(scale_bits(scales[at]));
+    case ScaleKind::kFloat: return load<float>(scales + at * sizeof(float));
+    case ScaleKind::kTwoLevel: return decode(traits(Element::kE4M3), scales[at]);
+    case ScaleKind::kGiven: return 1;
+  }
+  __builtin_unreachable();
+}
+
+// Up to a run's codes, of the `count` that are there.
+GQ_DEVICE Wide load_codes(const DequantizePlan& plan, CodePlace place, int count) {
+  return with(plan.scheme.element, [&](auto element) {
+    constexpr int kBits = traits(element.value).bits;
+    return slice<4>(load_bytes<kRun * kBits / 32, uint8_t>(code_address<element.value>(plan.side.data, place),
+                                                           count * kBits >> 3),
+                    0);
+  });
+}
+
+GQ_DEVICE RunValues decode_run(Element element, const Wide& codes, const float* values) {
+  return with(element, [&](auto which) {
+    constexpr int kBits = traits(which.value).bits;
+    RunValues run;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const int word = i * kBits / 32;
+      const uint64_t next = i * kBits % 32 + kBits > 32 ? codes.word[(word + 1) % 4] : 0;
+      (i < kLanes ? run.low : run.high).lane[i % kLanes] =
+          values[(next << 32 | codes.word[word]) >> i * kBits % 32 & ((1 << kBits) - 1)];
+    }
+    return run;
+  });
+}
 
 template <Dtype kDtype>
 GQ_DEVICE void dequantize_tile(const DequantizePlan& plan, const GroupSpan& span, const Tile& tile,
                                DequantizeShared<kDtype>& shared) {
-  constexpr int kRowScales = kTileCols / kMxBlock;
-  const bool by_row = plan.side.axis == Axis::kRow;
-  const bool down = plan.side.column_major;
-  const bool fp4 = values_per_byte(plan.scheme.element) == 2;
-  const auto is_inside = [&](const Run& run) { return run.row < tile.rows && run.col < tile.cols; };
-
+  const Side& side = plan.side;
+  const bool by_col = side.axis == Axis::kCol;
+  const bool down = side.column_major;
   Wide codes[kRunsPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kRunsPerThread; ++i) {
-    const Run run = down ? run_down(i) : run_across(i);
-    if (!is_inside(run)) continue;
-    const CodePlace place = code_place(plan.side, span, tile.row + run.row, tile.col + run.col);
-    const uint8_t* line = plan.side.data.line(place.line);
-    const int count = down ? kRun : tile.cols - run.col;
-    codes[i] = fp4 ? slice<4>(load_bytes<2, uint8_t>(line + (place.index >> 1), count >> 1), 0)
-                   : load_bytes<4, uint8_t>(line + place.index, count);
+    const Run run = run_to_code(down, i);
+    if (!run.is_in(tile)) continue;
+    codes[i] = load_codes(plan, code_place(side, span, tile.row + run.row, tile.col + run.col),
+                          down ? kRun : tile.cols - run.col);
   }
-  const int thread = thread_index();
-  const Run block = by_row ? Run{thread / kRowScales, thread % kRowScales * kMxBlock} : Run{0, thread};
-  if (is_inside(block)) {
-    const int64_t at = scale_offset(plan, plan.side, span, tile.row + block.row, tile.col + block.col);
-    shared.scales[thread] = bit_cast<float>(scale_bits(plan.side.scales[at]));
+  float scale = 0;
+#pragma unroll 1
+  for (int i = 0; i < kRunsPerThread; ++i) {
+    const Run run = run_to_measure(by_col, i);
+    if (run.is_in(tile) && (i == 0 || plan.scheme.block == kRun)) {
+      scale = stored_scale(plan, scale_offset(plan, side, span, tile.row + run.row, tile.col + run.col));
+    }
+    shared.scales[run.number(by_col)] = scale;
   }
   __syncthreads();
 
-#pragma unroll
-  for (int part = 0; part < 2 * kRunsPerThread; ++part) {
-    const Run run = down ? run_down(part / 2) : run_across(part / 2);
-    if (!is_inside(run)) continue;
-    const int first = part % 2 * kLanes;
-    const uint32_t* word = codes[part / 2].word;
-    Floats values;
-    if (fp4) {
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) values.lane[i] = shared.values[word[part % 2] >> 4 * i & 0xF];
+#pragma unroll 1
+  for (int i = 0; i < kRunsPerThread; ++i) {
+    const Run run = run_to_code(down, i);
+    if (!run.is_in(tile)) break;
+    const RunValues elements = decode_run(plan.scheme.element, codes[0], shared.values);
+    codes[0] = codes[1];
+    const RunValues scales = entries_for(shared.scales, run, by_col, down);
+    const float global =
+        side.global_scale != nullptr ? side.global_scale[amax_index(plan, span, tile.row + run.row)] : 1;
+    RunValues values;
+    if (side.hadamard) {
+      values = hadamard<true>(dequantized_run(elements, scales, global, Dtype::kFloat32));
+      values = {clamp(values.low, largest(traits(kDtype))), clamp(values.high, largest(traits(kDtype)))};
     } else {
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i)
-        values.lane[i] = shared.values[word[(first + i) / 4] >> i % 4 * 8 & 0xFF];
+      values = dequantized_run(elements, scales, global, kDtype);
     }
-    const Floats scales =
-        by_row || down ? splat(shared.scales[down ? run.col : run.row * kRowScales + run.col / kMxBlock])
-                       : load<Floats>(&shared.scales[run.col + first]);
-    values =
-        each([](float element, float scale) { return dequantized(element, scale, kDtype); }, values, scales);
-    Chunk<kDtype> chunk = to_chunk<kDtype>(values);
-    mark_nans(chunk, values, traits(kDtype).nan_code);
-    if (down) {
-      constexpr int kBits = 8 * byte_size(kDtype);
-      uint8_t* top = shared.plane.at(run.row + first, run.col);
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        store(top + shared.plane.offset(i),
-              static_cast<Bits<kDtype>>(chunk.word[i * kBits / 32] >> i * kBits % 32));
-      }
-    } else {
-      store(shared.plane.at(run.row, run.col + first), chunk);
-    }
+    put_run(shared.plane, run, down, values);
   }
   __syncthreads();
   write_tile(plan.out, tile, shared.plane);
@@ -89,12 +107,12 @@ void dequantize_kernel(const __grid_constant__ DequantizePlan plan) {
   }
   const bool valid = shared.groups.start(plan.groups);
   if (const Share share = filling_share(); plan.groups.ends != nullptr && share.index < share.count) {
-    constexpr uint32_t kNans = traits(kDtype).nan_code * (kDtype == Dtype::kFloat32 ? 1 : 0x10001);
     const int64_t used_rows = valid ? plan.groups.end(plan.groups.count - 1) : 0;
-    fill(gap_in(plan.out, used_rows, plan.rows, 0, plan.cols * byte_size(kDtype)), valid ? 0 : kNans, share);
+    fill(gap_in(plan.out, used_rows, plan.rows, 0, plan.cols * byte_size(kDtype)),
+         valid ? 0 : nan_word(traits(kDtype)), share);
   }
-  for (int64_t y = blockIdx.y; valid && y < band_count(plan.groups); y += gridDim.y) {
-    const Tile band = shared.groups.enter(plan.groups, y);
+  for (int64_t y = blockIdx.y; valid && y < band_count(plan.groups, kTileShift); y += gridDim.y) {
+    const Tile band = shared.groups.enter(plan.groups, y, kTileShift);
     for (int64_t index = blockIdx.x; band.rows > 0 && index * kTileCols < plan.cols; index += gridDim.x) {
       dequantize_tile(plan, shared.groups.span(), tile_in(band, index, plan.cols), shared);
     }

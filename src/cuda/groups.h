@@ -1,4 +1,4 @@
-// Finds a band's group on the device, and writes what belongs to no tile.
+// Finds a band's group on the device.
 //
 // A group that starts at row s has the bands from s / height + its own number on, as in the plain layout of
 // column scales. So every group has a band, even if it has no rows, and its last band may be empty.
@@ -8,8 +8,10 @@
 
 namespace gatequant::cuda {
 
-GQ_HD int64_t band_count(const Groups& groups) {
-  return groups.ends == nullptr ? ceil_div(groups.rows, kTileRows) : groups.rows / kTileRows + groups.count;
+// Of 2^shift rows each.
+GQ_HD int64_t band_count(const Groups& groups, int shift) {
+  return groups.ends == nullptr ? (groups.rows + (1 << shift) - 1) >> shift
+                                : (groups.rows >> shift) + groups.count;
 }
 
 // Lives in shared memory. All threads call its functions together.
@@ -24,29 +26,28 @@ class GroupFinder {
          group += kTileThreads) {
       broken |= !groups.is_valid(group);
     }
-    return __syncthreads_or(broken) == 0;
+    return !vote_.any(broken);
   }
 
   GQ_DEVICE const GroupSpan& span() const { return span_; }
 
   // Makes span() the band's group, or the last one, and returns a tile with the band's rows, if it has any.
-  GQ_DEVICE Tile enter(const Groups& groups, int64_t band) {
-    if (groups.ends != nullptr) find(groups, band);
-    const int64_t row = span_.start + (band - first_band(span_.start, span_.index)) * kTileRows;
-    return {row, 0, up_to(kTileRows, greater<int64_t>(span_.end - row, 0)), 0, span_.end - row <= kTileRows};
+  GQ_DEVICE Tile enter(const Groups& groups, int64_t band, int shift) {
+    if (groups.ends != nullptr) find(groups, band, shift);
+    const int64_t row = span_.start + ((band - (span_.start >> shift) - span_.index) << shift);
+    return {row, 0, up_to(1 << shift, greater<int64_t>(span_.end - row, 0)), 0,
+            span_.end - row <= 1 << shift};
   }
 
-  GQ_DEVICE void enter_last(const Groups& groups) { find(groups, INT64_MAX); }
+  GQ_DEVICE void enter_last(const Groups& groups) { find(groups, INT64_MAX, 0); }
 
  private:
-  GQ_DEVICE static int64_t first_band(uint64_t start, int64_t group) { return start / kTileRows + group; }
-
   // Counts the groups that end before the band, and adds up their padded rows.
-  GQ_DEVICE void find(const Groups& groups, int64_t band) {
+  GQ_DEVICE void find(const Groups& groups, int64_t band, int shift) {
     GroupSpan passed;
 #pragma unroll 1
     for (int64_t group = thread_index(); group < groups.count - 1; group += kTileThreads) {
-      if (first_band(groups.end(group), group + 1) > band) break;
+      if ((groups.end(group) >> shift) + group + 1 > band) break;
       passed.end = group == 0 ? 0 : groups.end(group - 1);
       passed = passed.next(groups, groups.end(group));
     }
@@ -68,6 +69,7 @@ class GroupFinder {
     __syncthreads();
   }
 
+  Vote vote_;
   GroupSpan span_;
   int64_t sums_[4][kTileWarps];
 };
@@ -80,34 +82,6 @@ GQ_DEVICE Share filling_share() {
   const int block = up_to(kFillingBlocks, int64_t{blockIdx.y} * gridDim.x + blockIdx.x);
   const int blocks = up_to(kFillingBlocks, int64_t{gridDim.y} * gridDim.x);
   return {block * kTileWarps + thread_index() / kWarp, blocks * kTileWarps};
-}
-
-// One thread block calls this for each group.
-GQ_COLD void finish_group(const Plan& plan, const GroupSpan& span) {
-  if (plan.padded_ends != nullptr && thread_index() == 0) {
-    plan.padded_ends[span.index] = static_cast<int32_t>(span.after.col_data);
-  }
-  if (span.index + 1 < plan.groups.count)
-    fill(gap_after_group(plan, span), 0, {thread_index() / kWarp, kTileWarps});
-}
-
-GQ_COLD void fill_past_groups(const Plan& plan, const GroupSpan& last, Share share) {
-  fill(gap_after_group(plan, last), 0, share);
-  for_each_final_gap(plan, last, [&](const Gap& gap) { fill(gap, 0, share); });
-}
-
-// For broken group ends: NaN scales and weight gradients, and zeros for the rest.
-GQ_COLD void refuse_groups(const Plan& plan, Share share) {
-  const auto fill_dense = [&](void* data, int64_t bytes, uint32_t pattern) {
-    if (data != nullptr) fill({{static_cast<uint8_t*>(data), 0}, 1, bytes}, pattern, share);
-  };
-  for (int i = 0; i < 2; ++i) {
-    const Side& side = i == 0 ? plan.row : plan.col;
-    fill_dense(side.scales, side.scale_bytes, kNanScale * 0x01010101U);
-    fill({side.data, side.lines, side.line_bytes}, 0, share);
-  }
-  fill_dense(plan.row_weight_grad, plan.rows * int64_t{sizeof(float)}, kNanBits);
-  fill_dense(plan.padded_ends, plan.groups.count * int64_t{sizeof(int32_t)}, 0);
 }
 
 }  // namespace gatequant::cuda

@@ -18,6 +18,8 @@
 #endif
 
 #define GQ_DEVICE __device__ __forceinline__
+// After a long lambda's parameters. A call would put all that it captures on the stack.
+#define GQ_INLINED __attribute__((always_inline))
 // For rare cases: one copy, out of the main path's way.
 #define GQ_COLD static __device__ __noinline__
 // At most `threads` a thread block, in few enough registers for `blocks` of them to share a multiprocessor.
@@ -58,6 +60,11 @@ GQ_DEVICE void start_copy(void* to, const void* from) {
 
 // Waits for this thread's copies.
 GQ_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Raises a word of global memory to `value`. Most calls would change nothing, so they look first.
+GQ_DEVICE void raise_to(void* at, uint32_t value) {
+  if (*static_cast<volatile uint32_t*>(at) < value) atomicMax(static_cast<uint32_t*>(at), value);
+}
 
 // ---- Arithmetic ----
 

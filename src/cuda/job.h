@@ -9,7 +9,10 @@ struct Job {
   Plan plan;
   uint32_t scale_carry;
   int emax;
+  Grid grid;
   Fp4Encoding fp4;
+  Element encoder;  // encoder_for() the element
+  int band_shift;   // a band has 2^band_shift rows
   int64_t bands;
   int64_t tiles;        // across a band
   int64_t tiled_cols;   // what they cover: the pairs, or with split_halves the columns
@@ -19,6 +22,14 @@ struct Job {
   bool aligned_inputs;  // whether every line starts on a wide boundary
   bool aligned_codes;
   bool plain_swiglu;  // unmodified, and not interleaved
+  bool has_gaps;      // whether any output byte may belong to no tile
+  bool keeps_band;    // see run_band()
+  bool searches;
+  bool measures;  // this launch only finds the amaxes of two-level scales
+
+  GQ_DEVICE float float_scale(uint32_t amax) const {
+    return scalar::float_scale(grid, plan.scheme.rounds_scale_up, bit_cast<float>(amax));
+  }
 };
 
 }  // namespace gatequant::cuda

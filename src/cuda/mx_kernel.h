@@ -1,12 +1,31 @@
-// The kernel behind every MX call. The source fills a plane, and quantize_tile() does the rest.
+// The kernel for the commonest schemes: MXFP8 and MXFP4 with none of the training options. It has an instance
+// for each kind of source, and encodes both sides from one reading of the plane.
 #pragma once
 
-#include "cuda/gated_tile.h"
-#include "cuda/groups.h"
-#include "cuda/mx_tile.h"
-#include "cuda/row_sum.h"
+#include "cuda/bands.h"
+#include "cuda/runs.h"
+#include "cuda/source_tile.h"
 
 namespace gatequant::cuda {
+
+inline constexpr int kTileBlocks = kTileCols / kMxBlock;
+static_assert(kMxBlock == kRunsPerThread * kRun, "each thread makes one row scale and one column scale");
+
+GQ_HD constexpr bool mx_kernel_encodes(Element element) { return 8 % traits(element).bits == 0; }
+
+inline bool fits_mx_kernel(const Plan& plan) {
+  const Scheme& scheme = plan.scheme;
+  return mx_kernel_encodes(scheme.element) && scheme.rule != ScaleRule::kSearch &&
+         scheme.rounding != Rounding::kStochastic && !scheme.square && !plan.col.hadamard &&
+         !plan.row.as_values;
+}
+
+// What each block's values are multiplied by: NaN where the scale is.
+struct alignas(kWideBytes) Factors {
+  float col[kTileCols];
+  float row[kTileRows][kTileBlocks];
+  Vote nan;
+};
 
 template <Dtype kDtype, SourceKind kKind>
 struct MxShared {
@@ -14,6 +33,113 @@ struct MxShared {
   Factors factors;
   GroupFinder groups;
 };
+
+// Writes the tile's scales and factors. Returns whether this thread met a NaN scale.
+template <Dtype kDtype>
+GQ_DEVICE bool make_scales(const Job& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
+                           Factors& factors) {
+  const Plan& plan = job.plan;
+  const auto block_at = [](uint64_t place) { return static_cast<int64_t>(place / kMxBlock); };
+  uint32_t largest = 0;
+  const auto scale_for = [&](uint32_t amax, float& factor) {
+    const uint32_t scale = scale_byte(amax, job.scale_carry, job.emax);
+    factor = bit_cast<float>(amax >= kInfinityBits ? kNanBits
+                                                   : greater((2 * kScaleBias - scale) << 23, scale_bits(0)));
+    largest = greater(largest, amax);
+    return static_cast<uint8_t>(scale);
+  };
+  if (plan.row.wanted) {
+    const Run run = run_to_measure(false, 0);
+    const int block = run.col / kMxBlock;
+    const uint8_t scale = scale_for(amaxes_across<true>(plane).first, factors.row[run.row][block]);
+    if (run.is_in(tile))
+      plan.row.scales[row_scale_offset(plan.row, span, tile.row + run.row, block_at(tile.col) + block)] =
+          scale;
+  }
+  if (plan.col.wanted) {
+    const int col = thread_index();
+    const uint8_t scale = scale_for(amaxes_down<true>(plane).first, factors.col[col]);
+    if (col < tile.cols)
+      plan.col
+          .scales[col_scale_offset(plan, plan.col, span, block_at(tile.row - span.start), tile.col + col)] =
+          scale;
+  }
+  return largest >= kInfinityBits;
+}
+
+// Exact, unless it underflows; rounding down then keeps a negative value below zero for Rounding::kFloor.
+GQ_DEVICE RunValues times_powers_of_two(const RunValues& values, const RunValues& factors) {
+  return each_of_run([](float value, float factor) { return __fmul_rd(value, factor); }, values, factors);
+}
+
+// The row side, and the column side where its data is row-major too. They share the widened values.
+template <Element kElement, Dtype kDtype>
+GQ_DEVICE void encode_across(const Job& job, const Tile& tile, Plane<kDtype>& plane, const Factors& factors,
+                             bool with_col, Hazards hazards) {
+  constexpr int kRowsApart = kTileRows / kRunsPerThread;
+  const Plan& plan = job.plan;
+  const Run first = run_to_code(false, 0);
+  const int count = tile.cols - first.col;
+  if (count <= 0) return;
+  const CodePlace place{tile.row + first.row, tile.col + first.col};
+  uint8_t* row_codes = code_address<kElement>(plan.row.data, place);
+  uint8_t* col_codes = code_address<kElement>(plan.col.data, place);
+  const uint8_t* at = plane.at(first.row, first.col);
+  const float* row_factor = &factors.row[first.row][first.col / kMxBlock];
+#pragma unroll
+  for (int row = 0; row < kTileRows; row += kRowsApart) {
+    if (first.row + row >= tile.rows) return;
+    RunValues values = load_across<kDtype>(at + plane.offset(row));
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) {
+      keep_in_register(values.low.lane[lane]);
+      keep_in_register(values.high.lane[lane]);
+    }
+    if (plan.row.wanted) {
+      const RunValues scaled = times_powers_of_two(values, splat_run(row_factor[row * kTileBlocks]));
+      store_run<kElement, kDtype>(job, scaled, hazards, row_codes, count);
+    }
+    if (with_col) {
+      const RunValues scaled = times_powers_of_two(values, load<RunValues>(&factors.col[first.col]));
+      store_run<kElement, kDtype>(job, scaled, hazards, col_codes, count);
+    }
+    row_codes += kRowsApart * plan.row.data.pitch;
+    col_codes += kRowsApart * plan.col.data.pitch;
+  }
+}
+
+// A column-major side, with the rows that pad a group's last band.
+template <Element kElement, Dtype kDtype>
+GQ_DEVICE void encode_down(const Job& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
+                           const Factors& factors, Hazards hazards) {
+  const Side& side = job.plan.col;
+#pragma unroll 1
+  for (int i = 0; i < kRunsPerThread; ++i) {
+    const Run run = run_to_code(true, i);
+    if (run.col >= tile.cols) return;
+    const RunValues scaled = times_powers_of_two(load_run(plane, run, true), splat_run(factors.col[run.col]));
+    const CodePlace place = code_place(side, span, tile.row + run.row, tile.col + run.col);
+    store_run<kElement, kDtype>(job, scaled, hazards, code_address<kElement>(side.data, place), kRun,
+                                tile.rows - run.row);
+  }
+}
+
+template <Dtype kDtype>
+GQ_DEVICE void quantize_mx_tile(const Job& job, const GroupSpan& span, const Tile& tile, Plane<kDtype>& plane,
+                                Factors& factors) {
+  const Plan& plan = job.plan;
+  finish_plane(plan, span, tile, plane);
+  const bool any_nan = factors.nan.any(make_scales(job, span, tile, plane, factors));
+  const Hazards hazards{any_nan, any_nan || tile.cols < kTileCols || !job.aligned_codes};
+  const bool down = plan.col.wanted && plan.col.column_major;
+  with_encoder(job.encoder, [&](auto element) GQ_INLINED {
+    if constexpr (mx_kernel_encodes(element.value)) {
+      if (plan.row.wanted || !down)
+        encode_across<element.value>(job, tile, plane, factors, plan.col.wanted && !down, hazards);
+      if (down) encode_down<element.value>(job, span, tile, plane, factors, hazards);
+    }
+  });
+}
 
 // How many thread blocks share a multiprocessor. More inputs take more registers, so fewer fit; but each then
 // has more bytes in flight, so memory stays as busy.
@@ -23,122 +149,18 @@ GQ_HD constexpr int resident_tiles(Dtype dtype, SourceKind kind) {
                                                                                   : 4);
 }
 
-// The commonest activation, with no choice left in its loop. The result replaces the gates.
-template <Dtype kDtype>
-GQ_DEVICE void activate_plain_swiglu(Plane<kDtype>* planes, const Source& source, const Tile& tile) {
-  if (own_col() >= tile.cols) return;
-  uint8_t* gates = planes[0].at(own_row(), own_col());
-  const int rows = tile.rows - own_row();
-#pragma unroll
-  for (int row = 0; row < kTileRows; row += kRowsAtOnce) {
-    if (row >= rows) return;
-    uint8_t* at = gates + planes->offset(row);
-    const Floats gate = widen<kDtype>(load<Chunk<kDtype>>(at));
-    const Floats up = widen<kDtype>(load<Chunk<kDtype>>(at + sizeof *planes));
-    store(at, to_chunk<kDtype>(glu_forward<Activation::kSilu, false>(source.glu, gate, up, splat(1))));
-  }
-}
-
-// Leaves a tile of the matrix, or of its activation, in plane 0.
-template <SourceKind kKind, Dtype kDtype>
-GQ_DEVICE void make_values(const Job& job, const Tile& tile, Plane<kDtype>* planes) {
-  const Source& source = job.plan.source;
-  start_copies(planes, source, kKind, tile, job.aligned_inputs);
-  finish_tile_copies();
-  if (kKind == SourceKind::kMatrix) return;
-  if (job.plain_swiglu) return activate_plain_swiglu(planes, source, tile);
-  for_each_slot(planes, source, tile, [&](const PairSlot<kDtype>& slot) {
-    const Pairs<kDtype> pairs = slot.read();
-    __syncwarp();  // where x is interleaved, the result replaces another thread's pairs
-    if (slot.inside) store(planes->bytes + slot.offset, forward(source, slot.row, pairs));
-  });
-}
-
-// Leaves the gradients in planes 0 and 1, in the order of their columns in x, so one tile of pairs gives two
-// tiles of output. That needs the right half of x to start a new block.
-//
-// Otherwise job.split_halves is set, and `tile` is one of output: both gradients are computed, and the wanted
-// ones go to plane 0. The tile with the middle of x in it takes a row's last pairs, and then its first.
-template <Dtype kDtype>
-GQ_DEVICE void make_gradients(const Job& job, const Tile& tile, Plane<kDtype>* planes) {
-  const Source& source = job.plan.source;
-  const bool in_right_half = tile.col >= source.pairs;
-  const int64_t first_pair = tile.col - (in_right_half ? source.pairs : 0);
-  const int middle = up_to(tile.cols, source.pairs - first_pair);
-#pragma unroll 1
-  for (int done = 0; done < tile.cols; done = done == 0 ? middle : tile.cols) {
-    const Tile pairs{tile.row, done == 0 ? first_pair : 0, tile.rows,
-                     done == 0 ? middle : tile.cols - middle};
-    start_copies(planes, source, SourceKind::kGluBackward, pairs, job.aligned_inputs && !in_right_half, done);
-  }
-  finish_tile_copies();
-
-  const bool ups_first = (source.gate_side == GateSide::kRight) != in_right_half;
-  for_each_slot(planes, source, tile, [&](const PairSlot<kDtype>& slot) {
-    if (!slot.inside) return;
-    const auto grad = load<Chunk<kDtype>>(planes[2].bytes + slot.offset);
-    const GluGradients g = gradients_of(source, slot.row, grad, slot.read());
-    const Pairs<kDtype> pairs = as_stored<kDtype>(source, {to_chunk<kDtype>(g.gate), to_chunk<kDtype>(g.up)});
-    store(ups_first ? slot.second : slot.first, pairs.first);
-    store(ups_first ? slot.first : slot.second, pairs.second);
-  });
-  __syncwarp();
-#pragma unroll 1
-  for (int col = greater(own_col(), middle); col < lesser(own_col() + kLanes, tile.cols); ++col) {
-#pragma unroll 1
-    for (int row = own_row(); row < tile.rows; row += kRowsAtOnce) {
-      store(planes[0].at(row, col), load<Bits<kDtype>>(planes[1].at(row, col)));
-    }
-  }
-}
-
-template <Dtype kDtype, SourceKind kKind>
-GQ_DEVICE void run_tile(const Job& job, const Tile& tile, MxShared<kDtype, kKind>& shared) {
-  const Source& source = job.plan.source;
-  if constexpr (kKind != SourceKind::kGluBackward) {
-    make_values<kKind>(job, tile, shared.planes);
-    quantize_tile(job, shared.groups.span(), tile, shared.planes[0], shared.factors);
-  } else {
-    make_gradients(job, tile, shared.planes);
-#pragma unroll 1
-    for (int plane = 0; plane < (job.split_halves ? 1 : 2); ++plane) {
-      Tile output = source.interleaved() ? interleaved_columns(tile, plane) : tile;
-      if (!source.interleaved()) output.col += plane * source.pairs;
-      if (output.cols > 0)
-        quantize_tile(job, shared.groups.span(), output, shared.planes[plane], shared.factors);
-    }
-  }
-}
-
 template <Dtype kDtype, SourceKind kKind>
 GQ_KERNEL(kTileThreads, resident_tiles(kDtype, kKind))
 void mx_kernel(const __grid_constant__ Job job) {
   auto& shared = shared_memory<MxShared<kDtype, kKind>>();
-  const Plan& plan = job.plan;
-  const GroupSpan& span = shared.groups.span();
-  const bool valid = shared.groups.start(plan.groups);
-  if (plan.groups.ends != nullptr) {
-    if (const Share share = filling_share(); share.index < share.count) {
-      if (!valid) return refuse_groups(plan, share);
-      shared.groups.enter_last(plan.groups);
-      fill_past_groups(plan, span, share);
-    }
-    if (!valid) return;
-  }
-  const int sum_tasks = kKind == SourceKind::kGluBackward ? job.sum_tasks : 0;
-  for (int64_t y = blockIdx.y; y < job.bands; y += gridDim.y) {
-    const Tile band = shared.groups.enter(plan.groups, y);
-    if (plan.groups.ends != nullptr && blockIdx.x == 0 && band.row == span.start) finish_group(plan, span);
-    if (band.rows == 0) continue;
-    for (int64_t task = blockIdx.x; task < sum_tasks + job.tiles; task += gridDim.x) {
-      if (kKind == SourceKind::kGluBackward && task < sum_tasks) {
-        sum_row_weight_grads<kDtype>(plan, band, static_cast<int>(task));
-        continue;
-      }
-      run_tile(job, tile_in(band, task - sum_tasks, job.tiled_cols), shared);
-      __syncthreads();
-    }
-  }
+  if (!start_bands(job, shared.groups)) return;
+  for_each_tile<kDtype>(job, kKind, kTileShift, shared.groups, [&](const Tile& tile) GQ_INLINED {
+    make_tile(job, kKind, tile, shared.planes);
+    for_each_output(job, kKind, tile, [&](int plane, const Tile& output) GQ_INLINED {
+      quantize_mx_tile(job, shared.groups.span(), output, shared.planes[plane], shared.factors);
+    });
+    __syncthreads();
+  });
 }
 
 }  // namespace gatequant::cuda

@@ -1,8 +1,7 @@
-// The kernels whose scales are float32: gate_gelu_quant, glu_quant and quant.
+// Kernels for float32 scales of rows: gate_gelu_quant, glu_quant, quant, and the row side of fp8_block.
 #pragma once
 
-#include "cuda/gated_tile.h"
-#include "cuda/job.h"
+#include "cuda/source_tile.h"
 
 namespace gatequant::cuda {
 
@@ -38,6 +37,12 @@ GQ_DEVICE Floats twice_rounded(const Source& source, const Pairs<kDtype>& pairs)
 
 static_assert(kFloatBlock == kTileCols, "a tile's row has one scale");
 
+inline bool fits_row_tile_kernel(const Plan& plan) {
+  return !plan.col.wanted && !plan.row.as_values && !plan.scheme.square &&
+         plan.scheme.rounding == Rounding::kRint && plan.groups.ends == nullptr &&
+         plan.source.kind != SourceKind::kGluBackward;
+}
+
 // For given scales, and float32 scales of blocks. A warp needs no rows but its own.
 template <Dtype kDtype, ScaleKind kScale>
 GQ_KERNEL(kTileThreads, kResidentTiles)
@@ -64,11 +69,11 @@ void row_tile_kernel(const __grid_constant__ Job job) {
           auto chunk = slot.inside ? values_of(source, slot.row, slot.read()) : Chunk<kDtype>{};
           if (left < kLanes) keep_first_bits(chunk, left * byte_size(kDtype) * 8);
           const Floats values = widen<kDtype>(chunk) * factors;
-          const uint32_t amax = largest_among<kRowThreads>(largest_magnitude(0, values));
+          const uint32_t amax = largest_among(kRowThreads, largest_magnitude(0, values));
           if (!slot.inside) return;
-          const float scale = float_scale(plan.scheme.element, amax);
+          const float scale = job.float_scale(amax);
           if (own_col() == 0)
-            store(plan.row.scales + (slot.row * plan.row.scales_per_row + index) * sizeof scale, scale);
+            store(plan.row.scales + float_scale_offset(plan.row, {}, slot.row, col) * sizeof scale, scale);
           store_bytes(to, encode_under(plan.scheme.element, scale, values), left);
         }
       });
@@ -88,11 +93,11 @@ struct alignas(kWideBytes) RowShared {
 
 GQ_DEVICE uint32_t largest_in_row(uint32_t amax, RowShared& shared) {
   constexpr int kMostWarps = kMostRowThreads / kWarp;
-  amax = largest_among<kWarp>(amax);
+  amax = largest_among(kWarp, amax);
   if (thread_index() % kWarp == 0) shared.warp_amax[thread_index() / kWarp] = amax;
   __syncthreads();
   const uint32_t warp = threadIdx.x % kMostWarps;
-  return largest_among<kMostWarps>(warp * kWarp < blockDim.x ? shared.warp_amax[warp] : 0);
+  return largest_among(kMostWarps, warp * kWarp < blockDim.x ? shared.warp_amax[warp] : 0);
 }
 
 // The columns past job.kept_cols do not fit in shared memory, and are computed twice.
@@ -110,7 +115,7 @@ void whole_row_kernel(const __grid_constant__ Job job) {
     // Two passes, for amax and for the codes, in one loop: they share most of their code.
 #pragma unroll 1
     for (bool encoding = false;; encoding = true) {
-      const float scale = float_scale(plan.scheme.element, amax);
+      const float scale = job.float_scale(amax);
       if (encoding && thread_index() == 0) store(plan.row.scales + row * sizeof scale, scale);
       const int64_t first_computed = encoding ? job.kept_cols : 0;
       Pairs<kDtype> next{};

@@ -8,7 +8,6 @@
 
 namespace gatequant::cuda {
 
-inline constexpr int kSumTasks = kTileRows / kTileWarps;
 static_assert(kSumLanes == kWarp * kLanes, "a warp holds the partial sums");
 
 template <Dtype kDtype>

@@ -5,7 +5,8 @@
 
 namespace gatequant::cuda {
 
-inline constexpr int kTileRows = 32;
+inline constexpr int kTileShift = 5;
+inline constexpr int kTileRows = 1 << kTileShift;
 inline constexpr int kTileCols = 128;
 inline constexpr int kTileThreads = 128;
 inline constexpr int kTileWarps = kTileThreads / kWarp;
@@ -19,6 +20,20 @@ inline constexpr int kRowsAtOnce = kTileThreads / kRowThreads;
 
 GQ_DEVICE int own_row() { return thread_index() % kTileThreads / kRowThreads; }
 GQ_DEVICE int own_col() { return thread_index() % kRowThreads * kLanes; }
+
+// Does the job of __syncthreads_or(), which ptxas 13.0 may repeat wherever its result is used: even in a
+// branch that only some threads take. It lives in shared memory, and needs a barrier between two votes.
+struct Vote {
+  alignas(uint32_t) uint8_t of_warp[kTileWarps];
+
+  GQ_DEVICE bool any(bool yes) {
+    const bool in_warp = __any_sync(kWholeWarp, yes);
+    if (thread_index() % kWarp == 0) of_warp[thread_index() / kWarp] = in_warp;
+    __syncthreads();
+    static_assert(sizeof of_warp == sizeof(uint32_t));
+    return load<uint32_t>(of_warp) != 0;
+  }
+};
 
 // Where a tile lies in its matrix, and how much of it is inside.
 struct Tile {
@@ -152,28 +167,6 @@ GQ_DEVICE void write_tile(OutLines matrix, const Tile& tile, Plane<kDtype>& plan
         store_bytes(line + col * kSize, load<Wide>(plane.at(row, col)), (tile.cols - col) * kSize);
     }
   }
-}
-
-// ---- Runs: the 16 neighbouring codes that a thread reads or writes at once, two to a tile ----
-
-inline constexpr int kRun = 2 * kLanes;
-inline constexpr int kRunsPerThread = kTileRows * kTileCols / kRun / kTileThreads;
-
-// Where a run starts in its tile.
-struct Run {
-  int row;
-  int col;
-};
-
-// Along a row. Eight threads fill a 128-byte line with FP8.
-GQ_DEVICE Run run_across(int index) {
-  constexpr int kPerRow = kTileCols / kRun;
-  return {index * (kTileThreads / kPerRow) + thread_index() / kPerRow, thread_index() % kPerRow * kRun};
-}
-
-// Down a column. Two threads fill a 32-byte sector with FP8.
-GQ_DEVICE Run run_down(int index) {
-  return {thread_index() % 2 * kRun, index * (kTileThreads / 2) + thread_index() / 2};
 }
 
 }  // namespace gatequant::cuda

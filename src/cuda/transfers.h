@@ -2,14 +2,14 @@
 #pragma once
 
 #include "cuda/hardware.h"
-#include "plan/layout.h"
+#include "plan/gaps.h"
 
 namespace gatequant::cuda {
 
 inline constexpr int kWideBytes = 16;
 
 template <int kCount>
-struct alignas(lesser(4 * kCount, kWideBytes)) Words {
+struct alignas(lesser(4 * (kCount & -kCount), kWideBytes)) Words {
   uint32_t word[kCount];
 };
 using Wide = Words<kWideBytes / 4>;
@@ -120,6 +120,11 @@ struct Share {
   int index;
   int count;
 };
+
+// A word of a format's NaNs.
+GQ_DEVICE uint32_t nan_word(FormatTraits format) {
+  return format.nan_code * (~0U / (~0U >> (32 - format.bits)));
+}
 
 // Sets each byte of `gap` to the byte of `pattern` that its address selects.
 GQ_COLD void fill(Gap gap, uint32_t pattern, Share share) {

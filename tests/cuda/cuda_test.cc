@@ -101,6 +101,38 @@ TEST_P(BrokenEnds, GiveNanScalesAndNothingStale) {
   });
 }
 
+TEST_P(BrokenEnds, GiveNanScalesOfEveryKind) {
+  for_each_setting([](const Backend& backend, DeviceTensors& tensors, gq_mx_options mx) {
+    if (mx.layout == GQ_LAYOUT_PAIRED) return;
+    const gq_tensor v = tensors.place(gq_matrix(nullptr, GQ_BFLOAT16, kRows, kCols));
+    mx.fmt = GQ_NVFP4;
+    mx.amax_scope = GQ_AMAX_GROUP;
+    const auto nvfp4 = run(backend, tensors, presets::mx_quant(&v, &mx));
+    mx.fmt = GQ_FP8_BLOCK;
+    mx.amax_scope = GQ_AMAX_TENSOR;
+    const auto fp8 = run(backend, tensors, presets::mx_quant(&v, &mx));
+    for (const Axis axis : {Axis::kRow, Axis::kCol}) {
+      const SideRoles roles = roles_of(axis);
+      EXPECT_TRUE(tensors.holds_only<uint8_t>(nvfp4[roles.data], 0));
+      EXPECT_TRUE(tensors.holds_only<uint8_t>(nvfp4[roles.scales], traits(Element::kE4M3).nan_code));
+      EXPECT_TRUE(tensors.holds_only(nvfp4[roles.amax], kNanBits));
+      EXPECT_TRUE(tensors.holds_only(nvfp4[roles.global_scale], kNanBits));
+      EXPECT_TRUE(tensors.holds_only<uint8_t>(fp8[roles.data], 0));
+      EXPECT_TRUE(tensors.holds_only(fp8[roles.scales], kNanBits));
+    }
+  });
+}
+
+TEST_P(BrokenEnds, FakeQuantizeToNans) {
+  for_each_setting([](const Backend& backend, DeviceTensors& tensors, gq_mx_options mx) {
+    if (mx.layout != GQ_LAYOUT_PLAIN) return;
+    mx.axes = GQ_AXES_COL;
+    const gq_tensor v = tensors.place(gq_matrix(nullptr, GQ_FLOAT16, kRows, kCols + 1));
+    const auto out = run(backend, tensors, presets::fake_quant(&v, &mx));
+    EXPECT_TRUE(tensors.holds_only(out[Role::kColData], narrow(Dtype::kFloat16, NAN)));
+  });
+}
+
 TEST_P(BrokenEnds, DequantizeToNans) {
   for_each_setting([](const Backend& backend, DeviceTensors& tensors, gq_mx_options mx) {
     mx.axes = GQ_AXES_COL;
@@ -145,8 +177,13 @@ TEST(Cuda, AnyBlockCapGivesTheSameBytes) {
     c.row_weight = true;
     for (const int32_t blocks : {1, 2, 7, 40}) {
       c.max_workers = blocks;
-      c.mx.layout = blocks % 3;
-      EXPECT_TRUE(matches_reference(c));
+      for (const gq_dtype fmt : {GQ_E4M3, GQ_NVFP4, GQ_FP8_BLOCK}) {
+        c.mx.layout = call == CallKind::kFakeQuant ? GQ_LAYOUT_PLAIN : blocks % 3;
+        c.mx.fmt = fmt;
+        if (goes_together(c)) {
+          EXPECT_TRUE(matches_reference(c));
+        }
+      }
     }
   }
 }
@@ -163,12 +200,38 @@ TEST(Cuda, WholeTilesInEveryLayout) {
     c.data = Data::kWide;
     for (const gq_dtype dtype : {GQ_BFLOAT16, GQ_FLOAT16, GQ_FLOAT32}) {
       for (const int32_t layout : numbers_of<Layout>()) {
-        for (const gq_dtype fmt : {GQ_E4M3, GQ_E2M1}) {
+        for (const gq_dtype fmt : {GQ_E4M3, GQ_E2M1, GQ_E2M3, GQ_NVFP4, GQ_FP8_BLOCK}) {
           c.dtype = dtype;
           c.mx.layout = layout;
           c.mx.fmt = fmt;
           c.glu.gate = (c.glu.gate + 1) % 3;
           c.glu_quant.block = fmt == GQ_E4M3 ? kFloatBlock : 0;
+          if (goes_together(c)) {
+            EXPECT_TRUE(matches_reference(c));
+          }
+        }
+      }
+    }
+  }
+}
+
+// Blocks of 128 rows span four tiles, which are kept or made again as the source and the dtype allow.
+TEST(Cuda, BlocksTallerThanATile) {
+  for (const CallKind call : {CallKind::kMx, CallKind::kGluMx, CallKind::kGluBackwardMx}) {
+    for (const gq_dtype dtype : {GQ_BFLOAT16, GQ_FLOAT32}) {
+      for (const int32_t gate : numbers_of<GateSide>()) {
+        Case c{.call = call,
+               .dtype = dtype,
+               .rows = 300,
+               .cols = 128,
+               .data = Data::kWide,
+               .group_ends = {170, 300}};
+        c.glu.gate = gate;
+        c.mx.fmt = GQ_FP8_BLOCK;
+        c.mx.layout = GQ_LAYOUT_GEMM;
+        for (const bool square : {false, true}) {
+          c.mx.square = square;
+          c.mx.hadamard = !square && gate == GQ_GATE_RIGHT;
           EXPECT_TRUE(matches_reference(c));
         }
       }

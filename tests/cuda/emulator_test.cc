@@ -29,11 +29,18 @@ bool all_kernels_match() {
              .max_workers = blocks};
       c.glu.gate = GQ_GATE_INTERLEAVED;
       c.row_weight = true;
-      if (call == CallKind::kDequantize) c.mx.axes = GQ_AXES_ROW;
+      if (call == CallKind::kDequantize || call == CallKind::kFakeQuant) c.mx.axes = GQ_AXES_ROW;
       if (!matches_reference(c)) return false;
       for (int64_t group = 0; group < 200; ++group) c.group_ends.push_back(group / 60 * 23);
       if (!matches_reference(c)) return false;
     }
+  }
+  for (const CallKind call : {CallKind::kMx, CallKind::kFakeQuant}) {
+    Case c = sized(call, 70, 300);
+    c.data = Data::kWide;
+    c.max_workers = 1;
+    c.mx.fmt = GQ_NVFP4;
+    if (!matches_reference(c)) return false;
   }
   return true;
 }

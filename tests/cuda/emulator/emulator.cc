@@ -100,14 +100,20 @@ State common_state(int first, int count) {
   return leader.state;
 }
 
+// In the place of a shuffle's distance.
+constexpr int kVote = -1;
+
 void run_warp(int first) {
   for (;;) {
     for (int lane = 0; lane < kWarp && machine.fault == nullptr; ++lane) {
       resume(first + static_cast<int>(in_order(lane, kWarp)));
     }
     if (machine.fault != nullptr || common_state(first, kWarp) != State::kAtWarpBarrier) return;
+    uint64_t votes = 0;
+    for (int i = first; i < first + kWarp; ++i) votes |= machine.fibers[i].offered;
     for (int i = first; i < first + kWarp; ++i) {
-      machine.fibers[i].received = machine.fibers[i ^ machine.fibers[i].distance].offered;
+      Fiber& fiber = machine.fibers[i];
+      fiber.received = fiber.distance == kVote ? votes : machine.fibers[i ^ fiber.distance].offered;
     }
   }
 }
@@ -118,9 +124,6 @@ void run_block(int threads) {
   for (;;) {
     for (int warp = 0; warp < warps; ++warp) run_warp(static_cast<int>(in_order(warp, warps)) * kWarp);
     if (machine.fault != nullptr || common_state(0, threads) == State::kDone) return;
-    uint64_t votes = 0;
-    for (int i = 0; i < threads; ++i) votes |= machine.fibers[i].offered;
-    for (int i = 0; i < threads; ++i) machine.fibers[i].received = votes;
   }
 }
 
@@ -174,8 +177,8 @@ void barrier(Scope scope, const std::source_location& site) {
   meet(scope == Scope::kWarp ? State::kAtWarpBarrier : State::kAtBlockBarrier, 0, 0, site);
 }
 
-bool any_in_block(bool vote, const std::source_location& site) {
-  return meet(State::kAtBlockBarrier, vote ? 1 : 0, 0, site) != 0;
+bool any_in_warp(bool vote, const std::source_location& site) {
+  return meet(State::kAtWarpBarrier, vote ? 1 : 0, kVote, site) != 0;
 }
 
 uint64_t shuffle_xor(uint64_t value, int distance, const std::source_location& site) {

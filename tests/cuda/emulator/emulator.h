@@ -45,7 +45,7 @@ enum class Scope : uint8_t { kWarp, kBlock };
 // Poisoned when a block starts, and with a guard page after it.
 void* shared_memory();
 void barrier(Scope scope, const std::source_location& site);
-bool any_in_block(bool vote, const std::source_location& site);
+bool any_in_warp(bool vote, const std::source_location& site);
 uint64_t shuffle_xor(uint64_t value, int distance, const std::source_location& site);
 // The destination holds poison until finish_copies().
 void start_copy(void* to, const void* from, int bytes);

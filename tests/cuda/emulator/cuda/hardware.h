@@ -13,6 +13,7 @@
 #include "plan/backend.h"
 
 #define GQ_DEVICE inline
+#define GQ_INLINED
 #define GQ_COLD inline
 #define GQ_KERNEL(threads, blocks) inline
 #undef __grid_constant__
@@ -23,6 +24,7 @@ namespace gatequant::cuda {
 // ---- CUDA's built-ins ----
 
 using Site = std::source_location;
+using std::isinf;
 using std::isnan;
 
 inline const uint3& threadIdx = emulator::position.thread;
@@ -32,15 +34,17 @@ inline const dim3& gridDim = emulator::position.grid_size;
 
 inline void __syncwarp(Site site = Site::current()) { emulator::barrier(emulator::Scope::kWarp, site); }
 inline void __syncthreads(Site site = Site::current()) { emulator::barrier(emulator::Scope::kBlock, site); }
-inline int __syncthreads_or(bool vote, Site site = Site::current()) {
-  return emulator::any_in_block(vote, site) ? 1 : 0;
-}
 
 template <class T>
 T __shfl_xor_sync(uint32_t mask, T value, int distance, Site site = Site::current()) {
   if (mask != kWholeWarp) emulator::fault("only whole warps can shuffle here");
   using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
   return bit_cast<T>(static_cast<Bits>(emulator::shuffle_xor(bit_cast<Bits>(value), distance, site)));
+}
+
+inline bool __any_sync(uint32_t mask, bool vote, Site site = Site::current()) {
+  if (mask != kWholeWarp) emulator::fault("only whole warps can vote here");
+  return emulator::any_in_warp(vote, site);
 }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
@@ -94,6 +98,8 @@ void start_copy(void* to, const void* from) {
 }
 
 using emulator::finish_copies;
+
+inline void raise_to(void* at, uint32_t value) { store(at, greater(load<uint32_t>(at), value)); }
 
 // ---- Arithmetic ----
 
