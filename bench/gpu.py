@@ -9,7 +9,7 @@ from functools import partial
 
 import calls
 import torch
-from cases import DEFAULTS, HEADLINE, Case
+from cases import DEFAULTS, HEADLINE, SCHEMES, Case
 from peers import peers
 from timing import Call, median_seconds
 
@@ -57,6 +57,14 @@ def large_cases(shapes: Sequence[tuple[int, int]]) -> Iterator[Case]:
             Case("glu_mx", layout="gemm", groups=256),
             Case("backward", layout="gemm", groups=256),
             Case("glu_quant", variant="blocked"),
+            *SCHEMES,
+            Case("glu_mx", fmt="nvfp4", layout="gemm"),
+            Case("glu_mx", fmt="fp8_block", layout="gemm"),
+            Case("backward", fmt="nvfp4", layout="gemm", rounding="stochastic", variant="hadamard"),
+            Case("mx", fmt="nvfp4", layout="gemm", variant="square"),
+            Case("mx", fmt="fp8_block", layout="gemm", variant="square"),
+            Case("mx", fmt="nvfp4", axes="row", variant="search"),
+            Case("dequantize", fmt="nvfp4", axes="row"),
         ):
             yield case.at(rows, cols)
         yield HEADLINE.at(rows + 1, cols + 2)
