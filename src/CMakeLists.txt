@@ -8,6 +8,11 @@ target_include_directories(gatequant_internal INTERFACE "${PROJECT_SOURCE_DIR}/i
 target_compile_options(gatequant_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wshadow;-Werror=switch>")
 
+# Or GCC clears and copies a call's structs with string instructions, whose start-up is much of a small call.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(gatequant_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-mstringop-strategy=libcall>")
+endif()
+
 # Everything, with its internals in reach of the tests and benchmarks.
 add_library(gatequant_core STATIC
   api/c_api.cc

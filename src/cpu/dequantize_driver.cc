@@ -46,17 +46,19 @@ class TileDecoder {
     const int64_t step_bytes = side_.column_major ? 0 : packed_bytes(element_, kStepValues);
     const float unit = float16_unit(element_);
 
-    float highest = 0;
+    const bool two_level = side_.global_scale != nullptr;
+    bool ordinary = false;
     for (int64_t row = 0; row < rows; ++row) {
-      if (!per_band || (row & (block - 1)) == 0) {
-        highest = bit_cast<float>(
-            kernels_.widen_scales(plan_.scheme.scale, scales.line(per_band ? row >> side_.block_shift : row),
-                                  scale_count, scratch.scales));
-      }
-      const bool two_level = side_.global_scale != nullptr;
+      // It changes within a tile only if it is by row, and then the scales are too.
       const float global = two_level ? side_.global_scale[amax_index(plan_, *tile.span, tile.row + row)] : 1;
+      if (!per_band || (row & (block - 1)) == 0) {
+        const float bound = two_level ? lesser(headroom_ / std::fabs(global), FLT_MAX) : headroom_;
+        ordinary =
+            kernels_.widen_scales(plan_.scheme.scale, scales.line(per_band ? row >> side_.block_shift : row),
+                                  scale_count, bound, scratch.scales) &&
+            std::isfinite(global);
+      }
       widen_[row % 2](codes.line(row >> shift), tile.cols, scratch.float16);
-      const bool ordinary = highest * std::fabs(global) <= headroom_;
       decode_[ordinary ? 0 : 1](
           {.float16 = scratch.float16,
            .unit = two_level ? global : unit,

@@ -170,8 +170,8 @@ struct Kernels {
 
   // What a row encoder does for the column side, and no more.
   EncodeLoop split_keys;
-  // Stored scales as floats. Reads and writes whole vectors, and returns the largest magnitude_bits().
-  uint32_t (*widen_scales)(ScaleKind, const uint8_t* stored, int64_t count, float* scales);
+  // Stored scales as floats. Reads and writes whole vectors, and returns whether all are within ±bound.
+  bool (*widen_scales)(ScaleKind, const uint8_t* stored, int64_t count, float bound, float* scales);
   // The other way, for scales of one byte.
   void (*narrow_scales)(ScaleKind, const float* scales, int64_t count, uint8_t* stored);
 

@@ -56,21 +56,26 @@ inline int64_t tile_height(const Geometry& g, const Side& side, const Workers& w
 class Tiles {
  public:
   Tiles(const Groups& groups, const Tiling& tiling, const Workers& workers) : tiling_(tiling) {
-    groups_.reserve(static_cast<size_t>(groups.count));
+    if (groups.count > 1) many_groups_.resize(static_cast<size_t>(groups.count));
+    groups_ = {groups.count > 1 ? many_groups_.data() : &only_group_, static_cast<size_t>(groups.count)};
     for_each_group(groups, [&](const GroupSpan& span) {
-      groups_.push_back({span, down_});
-      down_ += ceil_div(span.end - span.start, tiling.height);
+      groups_[static_cast<size_t>(span.index)] = {span, down_};
+      down_ += parts(span.end - span.start, tiling.height);
     });
     // Equal widths, and narrower ones where few tiles would leave the workers unevenly loaded.
-    across_ = std::max<int64_t>(ceil_div(tiling.cols, tiling.widest), 1);
-    if (tiling.widest != Tiling::kUncut && down_ < 4 * int64_t{workers.count()} &&
+    across_ = std::max<int64_t>(parts(tiling.cols, tiling.widest), 1);
+    if (workers.count() > 1 && tiling.widest != Tiling::kUncut && down_ < 4 * int64_t{workers.count()} &&
         down_ * across_ % workers.count() != 0) {
       across_ = round_up(across_, ceil_div<int64_t>(workers.count(), std::gcd(down_, workers.count())));
     }
     // No two tiles may share a block, a tile of swizzled scales or a cache line.
-    width_ = std::max<int64_t>(pad_to(ceil_div(tiling.cols, across_), kSwizzleLines), kSwizzleLines);
-    across_ = ceil_div(tiling.cols, width_);
+    width_ = std::max<int64_t>(
+        pad_to(across_ == 1 ? tiling.cols : ceil_div(tiling.cols, across_), kSwizzleLines), kSwizzleLines);
+    across_ = parts(tiling.cols, width_);
   }
+
+  Tiles(const Tiles&) = delete;
+  Tiles& operator=(const Tiles&) = delete;
 
   const GroupSpan& last_group() const { return groups_.back().span; }
   int64_t count() const { return down_ * across_; }
@@ -90,8 +95,15 @@ class Tiles {
     int64_t first;  // how many tiles lie above it
   };
 
+  // ceil_div(), which small calls are spared.
+  static int64_t parts(int64_t size, int64_t part) {
+    return size <= part ? lesser<int64_t>(size, 1) : ceil_div(size, part);
+  }
+
   Tiling tiling_;
-  std::vector<Entry> groups_;
+  Entry only_group_;  // spares them an allocation too
+  std::vector<Entry> many_groups_;
+  std::span<Entry> groups_;
   int64_t down_ = 0;
   int64_t across_ = 0;
   int64_t width_ = 0;

@@ -91,7 +91,7 @@ inline WidenLoop widen_loop(Element element, Packing packing) {
 }
 
 template <ScaleKind kKind>
-uint32_t widen_scales_as(const uint8_t* stored, int64_t count, float* scales) {
+bool widen_scales_as(const uint8_t* stored, int64_t count, float bound, float* scales) {
   const hn::Rebind<uint8_t, decltype(du32)> quarter;
   auto highest = hn::Zero(du32);
   for (int64_t i = 0; i < count; i += kFloats) {
@@ -114,7 +114,7 @@ uint32_t widen_scales_as(const uint8_t* stored, int64_t count, float* scales) {
       scale = hn::IfThenElseZero(hn::FirstN(df32, static_cast<size_t>(count - i)), scale);
     highest = hn::Max(highest, hn::BitCast(du32, hn::Abs(scale)));
   }
-  return hn::ReduceMax(du32, highest);
+  return hn::AllTrue(df32, hn::BitCast(df32, highest) <= hn::Set(df32, bound));
 }
 
 // Calls body(constant<kind>) for a kind that is stored.
@@ -129,8 +129,8 @@ auto with_stored_kind(ScaleKind kind, Body body) {
   __builtin_unreachable();
 }
 
-inline uint32_t widen_scales(ScaleKind kind, const uint8_t* stored, int64_t count, float* scales) {
-  return with_stored_kind(kind, [](auto k) { return widen_scales_as<k()>; })(stored, count, scales);
+inline bool widen_scales(ScaleKind kind, const uint8_t* stored, int64_t count, float bound, float* scales) {
+  return with_stored_kind(kind, [](auto k) { return widen_scales_as<k()>; })(stored, count, bound, scales);
 }
 
 // The careful form is all of dequantized(). The other is for when nothing can overflow, and no scale is NaN.

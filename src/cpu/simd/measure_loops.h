@@ -65,7 +65,7 @@ void measure_blocks_as(const Values& values, float* amax) {
     for (; col < values.cols; col += kFewest * kLength)
       put(M::template of_blocks<kFewest, kLength>(line, col), kFewest);
   }
-  std::fill_n(found + count, kStepValues, 0);
+  for (int64_t i = 0; i < kBatch; i += M::kLanes) hn::StoreU(hn::Zero(M::d), M::d, found + count + i);
   for (int64_t i = 0; i < count; i += kBatch) store(load<kDtype>(found, i), amax + i);
 }
 
