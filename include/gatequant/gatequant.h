@@ -155,7 +155,7 @@ typedef struct gq_mx_options {
   bool square;
   bool hadamard;
   int32_t amax_scope;
-  const gq_tensor* amax; /* NVFP4's, if it is not to be measured: float32 [1] or [G]; [M] with GQ_AMAX_ROW */
+  const gq_tensor* amax;         /* NVFP4's, if not measured: float32, one for each of the scope, or [G] */
   const gq_tensor* global_scale; /* only for dequantizing NVFP4: the side's */
   const gq_tensor* seed;         /* for stochastic rounding: int64 [1], on the CPU or on the call's device */
   int64_t first_row;             /* where a part lies in a whole matrix, whose random bits it is to have */

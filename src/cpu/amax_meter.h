@@ -21,7 +21,7 @@ inline void raise_amax(const Plan& plan, const Side& side, const Tile& tile, int
 // A worker that reads a plain matrix where it lies, in the order of its addresses.
 class MatrixMeter {
  public:
-  using Scratch = StripScratch<BandBuffer::Scratch>;  // the next pass's, unused
+  using Scratch = StripScratch<BandBuffer::Scratch>;  // the next pass's, so that it needs no allocation
 
   static bool can_run(const Plan& plan) {
     return plan.source.kind == SourceKind::kMatrix && !plan.col.hadamard && plan.cols >= kStepValues;

@@ -1,6 +1,6 @@
 // The vector loops that each instruction set provides. The drivers, which are compiled once, join them.
 //
-// Values under power-of-two scales pass between loops as keys: a float32's top 16 bits, the last of them set
+// KeyQuantizer's values pass between loops as keys: a float32's top 16 bits, the last of them set
 // if any lower bit is. Every later rounding keeps fewer bits, so it treats a key as it would the value.
 // Other values pass in their own dtype.
 #pragma once

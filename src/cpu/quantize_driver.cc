@@ -67,7 +67,7 @@ void run_workers(const Kernels& kernels, const Plan& plan, const gq_context& con
   const int64_t values = plan.groups.end(plan.groups.count - 1) * plan.cols;
   const int64_t bytes_read = byte_size(source.dtype) * (source.kind == SourceKind::kMatrix ? 1 : 2);
   const bool stream = exceeds_cache(values * (bytes_read + (plan.scheme.block == kMxBlock ? 2 : 1)));
-  // Half of a value's cost is its activation, which gives two values in the backward pass.
+  // A value costs half as much with no activation, or where two gradients share one.
   Workers workers(context, (source.kind == SourceKind::kGlu ? values : values / 2) + gaps.bytes() / 8);
   const Tiles tiles(plan.groups, Worker::tiling(plan, workers), workers);
   if (plan.scheme.scale == ScaleKind::kTwoLevel) set_global_scales(kernels, plan, tiles, workers);

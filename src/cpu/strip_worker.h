@@ -36,8 +36,9 @@ class StripWorker {
       : plan_(plan),
         scratch_(scratch),
         source_(kernels, plan, Quantizer::kTakesKeys, scratch.source),
-        left_(kernels, plan, stream, scratch.left),
-        right_(kernels, plan, stream, scratch.right) {}
+        left_(kernels, plan, stream, scratch.left) {
+    if (left_cols(plan) < plan.cols) right_.emplace(kernels, plan, stream, scratch.right);
+  }
 
   void run(const Tiles& tiles, int64_t index) {
     const Tile tile = tiles[index];
@@ -47,7 +48,7 @@ class StripWorker {
     right.col += left_cols(plan_);
     right.cols = std::clamp<int64_t>(plan_.cols - right.col, 0, tile.cols);
     left_.begin_tile(tile);
-    if (right.cols > 0) right_.begin_tile(right);
+    if (right.cols > 0 && right_) right_->begin_tile(right);
 
     const bool sums_rows = plan_.row_weight_grad != nullptr;
     for (int64_t row = 0; sums_rows && tile.col == 0 && row < tile.rows; ++row)
@@ -69,31 +70,31 @@ class StripWorker {
 
   void finish() {
     left_.finish();
-    right_.finish();
+    if (right_) right_->finish();
   }
 
  private:
   void run_strip(const Tile& tile, int64_t right_cols, Strip strip, Position later) {
     left_.open(strip, source_.deferred(later, tile.cols));
-    if (right_cols > 0) right_.open(strip, {});
+    if (right_cols > 0 && right_) right_->open(strip, {});
     for (int64_t row = strip.row; !left_.reads_in_place() && row < strip.row + strip.rows; ++row) {
       source_.make({.first = {tile.row + row, tile.col},
                     .count = tile.cols,
                     .to = left_.buffer(strip, row),
                     .later = {std::min(later.row + row - strip.row, plan_.rows - 1), later.col},
                     .right_count = right_cols,
-                    .right_to = right_cols > 0 ? right_.buffer(strip, row) : RowBuffer{},
+                    .right_to = right_cols > 0 && right_ ? right_->buffer(strip, row) : RowBuffer{},
                     .weight_sums = plan_.row_weight_grad != nullptr ? scratch_.weight_sums[row] : nullptr});
     }
     left_.close(strip);
-    if (right_cols > 0) right_.close(strip);
+    if (right_cols > 0 && right_) right_->close(strip);
   }
 
   const Plan& plan_;
   Scratch& scratch_;
   SourceRows source_;
   Quantizer left_;
-  Quantizer right_;
+  std::optional<Quantizer> right_;
 };
 
 }  // namespace gatequant::cpu

@@ -16,7 +16,7 @@ GQ_RECIPE Float nearest_step(const Grid& grid, Float binade, Float value) {
 GQ_RECIPE Float snap(const Grid& grid, Rounding rounding, Float value, Float random) {
   const Float v = clamp_magnitude(value, splat(grid.largest));
   const Float unit = most(binade(v), splat(grid.smallest_normal));
-  Float snapped = v;
+  Float snapped{};
   switch (rounding) {
     case Rounding::kRint: snapped = nearest_step(grid, unit, v); break;
     case Rounding::kStochastic: {
@@ -65,6 +65,7 @@ GQ_RECIPE Float float_scale(const Grid& grid, bool round_up, Float amax) {
 GQ_RECIPE Float two_level_scale(const GlobalScale& global, Float amax) {
   const float per_amax = global.encode * (1.0F / 6);
   const Float scale = snap(e4m3_grid(), Rounding::kRint, amax * splat(per_amax), splat(0));
+  // The product is 0, or NaN if amax or the global scale is not finite.
   return if_less(amax * splat(per_amax * 0), splat(1), scale, splat(NAN));
 }
 
@@ -110,8 +111,7 @@ struct Search {
   }
 };
 
-// `in_units` is value * unit. A square has no sign, so the commonest rounding leaves out the step for a
-// zero's.
+// `in_units` is value * unit. Rounding to nearest skips snap()'s last step, as a zero's sign is no error.
 GQ_RECIPE Float add_error(const Grid& grid, Rounding rounding, const Search::Candidate& candidate,
                           Float value, Float in_units, Float sum) {
   const Float scaled = clamp_magnitude(scaled_by(rounding, value, candidate.factor), splat(grid.largest));

@@ -55,7 +55,6 @@ GQ_HD constexpr int64_t packed_bytes(Element element, int64_t count) {
 GQ_HD constexpr int codes_per_pack(Element element) {
   return 8 / lesser(traits(element).bits & -traits(element).bits, 8);
 }
-GQ_HD constexpr int values_per_byte(Element element) { return 8 / traits(element).bits; }
 GQ_HD constexpr int byte_size(Dtype dtype) { return traits(dtype).bits / 8; }
 GQ_HD uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & ~kSignBit; }
 

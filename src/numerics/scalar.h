@@ -23,6 +23,7 @@ GQ_HD float with_sign(float a, float b) { return copysignf(a, b); }
 
 using Lanes = float;
 GQ_HD float lanes_of(float value) { return value; }
+GQ_HD float clamp_finite(float a, float bound) { return fabsf(a) < INFINITY ? clamp_magnitude(a, bound) : a; }
 
 using Word = uint64_t;
 GQ_HD Word word_of(uint32_t value) { return value; }

@@ -20,6 +20,8 @@ inline constexpr int kTwoLevelBlock = 16;
 inline constexpr int kFloatBlock = 128;
 inline constexpr int kWholeRow = 0;
 inline constexpr int kHadamardRows = 16;
+// A quarter of bfloat16's largest value, since the transform can multiply by 4.
+inline constexpr float kMostHadamardInput = 0x1.fep125F;
 
 // What a block is: the values that share a scale, and how they and it are rounded.
 struct Scheme {
@@ -41,6 +43,11 @@ GQ_HD constexpr gq_dtype scale_dtype(ScaleKind kind) {
     case ScaleKind::kGiven: return 0;
   }
   __builtin_unreachable();
+}
+
+// Unless a block is a whole row.
+GQ_HD constexpr int block_length(ScaleKind kind) {
+  return kind == ScaleKind::kTwoLevel ? kTwoLevelBlock : kind == ScaleKind::kFloat ? kFloatBlock : kMxBlock;
 }
 
 GQ_HD constexpr int scale_size(ScaleKind kind) { return scale_dtype(kind) == GQ_FLOAT32 ? 4 : 1; }
@@ -103,7 +110,8 @@ struct GlobalScale {
 };
 
 GQ_HD GlobalScale global_scale_for(const Scheme& scheme, float amax) {
-  if (!(amax >= 0 && amax <= FLT_MAX)) return {bit_cast<float>(kNanBits), bit_cast<float>(kNanBits)};
+  if (amax < 0 || magnitude_bits(amax) >= kInfinityBits)
+    return {bit_cast<float>(kNanBits), bit_cast<float>(kNanBits)};
   // The largest element times the largest block scale. The search leaves room for the scales above it.
   const float reach = scheme.rule == ScaleRule::kSearch ? 6 * 256 : 6 * 448;
   const float encode = amax == 0 ? 1 : lesser(reach / amax, FLT_MAX);

@@ -37,7 +37,7 @@ Call::Call(const Request& request, bool writes_x) : names_(*request.names) {
   take_source(request, x);
   const int pack = request.as_values ? 1 : codes_per_pack(plan_.scheme.element);
   require((plan_.cols & (pack - 1)) == 0, names_.x, " gives ", plan_.cols, " columns to quantize, but ",
-          word_for(plan_.scheme.element),
+          plan_.scheme.scale == ScaleKind::kTwoLevel ? "nvfp4" : word_for(plan_.scheme.element),
           pack == 2 ? " packs two to a byte and needs an even number"
                     : " packs four to three bytes and needs a multiple of 4");
   take_groups(request);
@@ -104,9 +104,9 @@ const float* Call::take_factors(const char* name, const gq_tensor* factors, int6
       arguments_.add(name, factors, {GQ_FLOAT32, 1, {length}}, Pitch::kDense, false).data);
 }
 
-// Unless they are by row, their number says whether there is one for the matrix or one for each group.
+// Where the scope is left as the tensor, their number says whether there is one for each group.
 const float* Call::take_amaxes(const char* name, const gq_tensor* amaxes) {
-  if (plan_.amax_scope != AmaxScope::kRow) {
+  if (plan_.amax_scope == AmaxScope::kTensor) {
     const bool one = amaxes->rank == 1 && amaxes->shape[0] == 1;
     plan_.amax_scope = one ? AmaxScope::kTensor : AmaxScope::kGroup;
     plan_.amax_count = one ? 1 : plan_.groups.count;
@@ -176,7 +176,8 @@ void Call::place(Side& side, const gq_tensor* data, const gq_tensor* scales) con
     side.scale_bytes = extent_bytes(*scales);
   }
   const bool whole = scheme.block == kWholeRow;
-  side.block_shift = whole ? 62 : std::countr_zero(static_cast<unsigned>(scheme.block));
+  constexpr int kBeyondAnyRow = 62;
+  side.block_shift = whole ? kBeyondAnyRow : std::countr_zero(static_cast<unsigned>(scheme.block));
   side.scales_per_row =
       whole ? 1 : pad_to((plan_.cols + scheme.block - 1) >> side.block_shift, side.block_multiple);
 }

@@ -49,6 +49,7 @@ template <class... Parts>
 }
 
 template <class... Parts>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): as above
 void require(bool holds, const char* argument, Parts... parts) {
   if (!holds) fail(GQ_BAD_VALUE, argument, parts...);
 }

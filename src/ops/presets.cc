@@ -162,16 +162,6 @@ Request row_request(const Names& names, const gq_tensor* x, const gq_glu_quant_o
 
 }  // namespace
 
-Scheme scheme_of(Format format) {
-#define GQ_CASE_LABEL(c_name, number, cpp_name, word) case Format::cpp_name:
-  switch (format) {
-    GQ_MX_ELEMENTS(GQ_CASE_LABEL) return {static_cast<Element>(format), ScaleKind::kPowerOfTwo, kMxBlock};
-    case Format::kNvfp4: return {Element::kE2M1, ScaleKind::kTwoLevel, kTwoLevelBlock};
-    case Format::kFp8Block: return {Element::kE4M3, ScaleKind::kFloat, kFloatBlock};
-  }
-  __builtin_unreachable();
-}
-
 Request presets::gate_gelu_quant(const gq_tensor* x, const gq_tensor* scale,
                                  const gq_gate_gelu_options* options) {
   const gq_gate_gelu_options o = read_options("options", options, gq_gate_gelu_defaults());

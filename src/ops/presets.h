@@ -3,6 +3,8 @@
 // Presets look inside no tensor, so shapes can be worked out from stand-ins. Null options mean the defaults.
 #pragma once
 
+#include <algorithm>
+
 #include "plan/plan.h"
 
 namespace gatequant {
@@ -78,7 +80,24 @@ struct Request {
 // The elements that glu_quant and quant take.
 inline constexpr std::array kRowElements = {Element::kInt8, Element::kE4M3};
 
-Scheme scheme_of(Format format);
+constexpr Scheme scheme_of(Format format) {
+#define GQ_CASE_LABEL(c_name, number, cpp_name, word) case Format::cpp_name:
+  switch (format) {
+    GQ_MX_ELEMENTS(GQ_CASE_LABEL) return {static_cast<Element>(format), ScaleKind::kPowerOfTwo, kMxBlock};
+    case Format::kNvfp4: return {Element::kE2M1, ScaleKind::kTwoLevel, kTwoLevelBlock};
+    case Format::kFp8Block: return {Element::kE4M3, ScaleKind::kFloat, kFloatBlock};
+  }
+  __builtin_unreachable();
+}
+
+static_assert(
+    std::ranges::all_of(kChoices<Format>,
+                        [](const Choice<Format>& format) {
+                          const Scheme scheme = scheme_of(format.value);
+                          return scheme.block == block_length(scheme.scale) &&
+                                 scheme.element != Element::kInt8;
+                        }),
+    "the back ends' loops know one block length for each kind of scale, and INT8 only in quant's schemes");
 
 namespace presets {
 

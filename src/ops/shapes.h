@@ -35,8 +35,7 @@ constexpr SideLayout side_layout(const Request& request, Axis axis) {
     case Layout::kPaired: return {axis, false, ScaleOrder::kPaired, 2};
     case Layout::kGemm:
       if (!floats) return {axis, by_col, ScaleOrder::kSwizzled, kSwizzleBlocks};
-      // Hopper's products want the scales of neighbouring lines side by side, but a line of squares'
-      // together.
+      // Hopper's products want [lines, blocks] scales column-major, but row-major where blocks are square.
       return {axis, by_col, ScaleOrder::kPlain, 1, one_per_square, by_col == one_per_square, true};
   }
   __builtin_unreachable();

@@ -50,7 +50,7 @@ GQ_HD Gap data_after(const Geometry& g, const Side& side, const GroupSpan& last)
                 side.line_bytes);
 }
 
-// What is left of the row side's scales. With one for each square, that is the columns that pad them.
+// The row side's scales past the last group; for square blocks, the columns that pad each row of scales.
 GQ_HD Gap row_scales_after(const Geometry& g, const Side& side, const GroupSpan& last) {
   if (side.scale_bytes == 0) return {};
   if (side.one_per_square)

@@ -67,7 +67,7 @@ TEST_P(EachCall, EmptyShapes) {
     empty.row_weight = true;
     for_each_way_to_store(empty, [&](Case c) {
       EXPECT_TRUE(matches_reference(c));
-      c.group_ends = {0, rows};
+      c.group_ends = {0, c.rows};
       EXPECT_TRUE(matches_reference(c));
     });
   }

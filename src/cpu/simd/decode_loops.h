@@ -136,9 +136,7 @@ inline bool widen_scales(ScaleKind kind, const uint8_t* stored, int64_t count, f
 // The careful form is all of dequantized(). The other is for when nothing can overflow, and no scale is NaN.
 template <Dtype kDtype, ScaleKind kKind, Axis kAxis, bool kCareful>
 void decode_row(const DecodeRow& shared_row) {
-  constexpr uint64_t kLength = kKind == ScaleKind::kTwoLevel ? kTwoLevelBlock
-                               : kKind == ScaleKind::kFloat  ? kFloatBlock
-                                                             : kMxBlock;
+  constexpr uint64_t kLength = block_length(kKind);
   const DecodeRow row = shared_row;
   RowWriter::Staging staging;
   ValueWriter<kDtype> out(row.out, row.count, row.stream, staging);

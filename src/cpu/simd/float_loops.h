@@ -15,8 +15,7 @@ HWY_INLINE Float divide_by_reciprocal(const Float& values, const Float& by, cons
   GQ_RETURN_EACH(hn::NegMulAdd(inverse.v[i], hn::MulSub(by.v[i], estimate.v[i], values.v[i]), estimate.v[i]));
 }
 
-// What a loop is compiled for. The last does anything, with branches; the others round to nearest, and need
-// no care.
+// What a loop is compiled for. The first two round to nearest. Only the last takes blocks that need care.
 enum class Path : uint8_t { kMultiply, kDivide, kStochasticMultiply, kGeneral };
 
 inline Path path_for(const Scheme& scheme, const FloatJob& job) {
@@ -51,7 +50,7 @@ class ScaledRow {
   HWY_INLINE Float scaled(int64_t col) const {
     const Float values = load<kDtype, kOrder>(values_, col);
     if (!divides_) return scaled_by(rounding_, values, for_each_value(factors_, col));
-    // Under a scale of 0 this is twice the value, which is as good as a zero either way.
+    // A scale of 0 is no true divisor here, but its values are so small that they still encode as zeros.
     if constexpr (kPath == Path::kDivide)
       return divide_by_reciprocal(values, scales(col), for_each_value(factors_, col));
     const Float by = scales(col);
@@ -135,7 +134,7 @@ void encode_fields(const FloatJob& job, int64_t row, const uint8_t* split) {
     using E = Encoder<kElement, Rounding::kRint>;
     write_codes<kElement>(job, row, {{}, 0}, [split, careful = job.careful](int64_t col) GQ_STEP {
       const Fields fields = load_split(split + col * kFieldBytes);
-      // Careful rows are snapped, and so finite: an exponent that is the NaN scale's byte is a NaN's.
+      // Careful rows have no infinities left, so an exponent of 255 marks a NaN, as a scale of 255 does.
       return careful ? E::poison(E::encode_scaled(fields), fields.exponent) : E::encode_scaled(fields);
     });
   }
@@ -200,9 +199,8 @@ void encode_by_any_path(const Scheme& scheme, const FloatJob& job) {
                                : encode_in_two_loops<kDtype, kMultiply>)(scheme, job);
     case kStochasticMultiply: return encode_in_two_loops<kDtype, kStochasticMultiply>(scheme, job);
     case kDivide:
-      if (element == kInt8) return encode_at_once<kDtype, kInt8, kDivide>(scheme, job);
-      if (element == kE4M3) return encode_at_once<kDtype, kE4M3, kDivide>(scheme, job);
-      [[fallthrough]];
+      return (element == kInt8 ? encode_at_once<kDtype, kInt8, kDivide>
+                               : encode_at_once<kDtype, kE4M3, kDivide>)(scheme, job);
     case kGeneral:
       return (element == kInt8 ? encode_at_once<kDtype, kInt8, kGeneral>
                                : encode_in_two_loops<kDtype, kGeneral>)(scheme, job);

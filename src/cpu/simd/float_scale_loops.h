@@ -78,8 +78,7 @@ HWY_INLINE Float errors_of(const Grid& grid, Rounding rounding, const Search::Ca
   return sum;
 }
 
-// A row's blocks lie end to end. Taking even and odd values apart, once for each bit of the length, turns
-// them.
+// Transposes blocks that lie end to end along rows, by taking even and odd values apart log2(length) times.
 template <Dtype kDtype>
 HWY_INLINE void gather_row_blocks(const Values& values, int64_t first_block, int length, BlockLines& lines) {
   const int64_t first = first_block * length;

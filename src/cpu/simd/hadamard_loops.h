@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/code_writer.h"
+#include "cpu/simd/measure_loops.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace gatequant::cpu::HWY_NAMESPACE {
@@ -9,13 +10,16 @@ namespace gatequant::cpu::HWY_NAMESPACE {
 // One vector, so that all 16 rows fit in registers.
 using Lanes = Floats;
 HWY_INLINE Lanes lanes_of(float value) { return hn::Set(df32, value); }
+HWY_INLINE Lanes clamp_finite(Lanes a, float bound) {
+  return hn::IfThenElse(hn::IsFinite(a), clamp_magnitude(a, lanes_of(bound)), a);
+}
 
 #define GQ_RECIPE HWY_INLINE
 #include "numerics/hadamard.inc"
 #undef GQ_RECIPE
 
 // From the right, so that float32 results overwrite only float16 values that are done with.
-template <Dtype kDtype, bool kInverse>
+template <Dtype kDtype, bool kInverse, bool kSaturate>
 void transform_rows_as(OutLines rows, int64_t cols) {
   constexpr int64_t kWidth = kDtype == Dtype::kBfloat16 ? kWords : kFloats;
   for (int64_t col = pad_to(cols, kStepValues) - kWidth; col >= 0; col -= kWidth) {
@@ -31,13 +35,13 @@ void transform_rows_as(OutLines rows, int64_t cols) {
         first[i] = hn::Load(df32, reinterpret_cast<const float*>(rows.line(i)) + col);
       }
     }
-    hadamard<kInverse>(first);
+    hadamard<kInverse, kSaturate>(first);
     if constexpr (kDtype == Dtype::kBfloat16) {
       GQ_UNROLL for (int i = 0; i < kHadamardRows; ++i) {
         const Words pairs = hn::Load(du16, reinterpret_cast<const uint16_t*>(rows.line(i)) + col);
         second[i] = hn::BitCast(df32, hn::BitCast(du32, pairs) & hn::Set(du32, 0xFFFF0000));
       }
-      hadamard<kInverse>(second);
+      hadamard<kInverse, kSaturate>(second);
     }
     GQ_UNROLL for (int i = 0; i < kHadamardRows; ++i) {
       if constexpr (kDtype == Dtype::kBfloat16) {
@@ -51,8 +55,12 @@ void transform_rows_as(OutLines rows, int64_t cols) {
 }
 
 inline void transform_rows(Dtype dtype, OutLines rows, int64_t cols, bool inverse) {
-  if (inverse) return transform_rows_as<Dtype::kFloat32, true>(rows, cols);
-  with(dtype, [](auto d) { return transform_rows_as<d(), false>; })(rows, cols);
+  if (inverse) return transform_rows_as<Dtype::kFloat32, true, false>(rows, cols);
+  const uint32_t amax = measure_all({dtype, {rows.data, rows.pitch}, kHadamardRows, cols}, false, {});
+  const bool saturate = amax > bit_cast<uint32_t>(kMostHadamardInput);
+  with(dtype, [&](auto d) {
+    return saturate ? transform_rows_as<d(), false, true> : transform_rows_as<d(), false, false>;
+  })(rows, cols);
 }
 
 template <Dtype kDtype>

@@ -48,7 +48,8 @@ void measure_blocks_as(const Values& values, float* amax) {
   using M = Magnitudes<kDtype>;
   constexpr int64_t kSpan = lesser<int64_t>(M::kLanes * kLength, 8 * M::kLanes);
   constexpr int64_t kBlocks = greater<int64_t>(kSpan / kLength, 1);
-  alignas(kCacheLine) typename M::Bits found[2 * kMaxRun / kTwoLevelBlock * 2 + 2 * kStepValues];
+  alignas(kCacheLine)
+      typename M::Bits found[2 * kMaxRun / kTwoLevelBlock + 2 * kStepValues];  // a strip's, and slack
   int64_t count = 0;
   const auto put = [&](typename M::Vector v, int64_t blocks) GQ_STEP {
     for (int64_t lanes = M::kLanes / blocks; lanes > 1; lanes /= 2)

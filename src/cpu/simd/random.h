@@ -58,7 +58,8 @@ class RandomRow {
   }
 
  private:
-  alignas(kCacheLine) uint8_t bytes_[kMaxRun + 4 * kStepValues];
+  alignas(kCacheLine)
+      uint8_t bytes_[kMaxRun + 4 * kStepValues];  // with the skipped bytes and the last draw's excess
   int64_t skipped_ = 0;
 };
 

@@ -87,6 +87,15 @@ TEST_F(Schemes, FiniteValuesStayFinite) {
   }
 }
 
+TEST_F(Schemes, HugeValuesSaturateBeforeTheHadamardTransform) {
+  for (float& value : values_) value = std::copysign(FLT_MAX, value);
+  for (const Dtype fmt : {Dtype::kE4M3, Dtype::kNvfp4, Dtype::kFp8Block}) {
+    const MxOptions mx{.fmt = fmt, .layout = Layout::kGemm, .hadamard = true};
+    const std::vector<float> restored = dequantize(mx_quant(v_, mx).col, Axes::kCol, mx);
+    for (size_t i = 0; i < restored.size(); ++i) ASSERT_NEAR(restored[i] / values_[i], 0.25F, 0.2F) << i;
+  }
+}
+
 TEST_F(Schemes, Nvfp4HasAnAmaxForEachGroup) {
   values_[0] = -100;
   values_[1] = INFINITY;

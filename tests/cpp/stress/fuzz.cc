@@ -109,10 +109,11 @@ ApiCall draw_call(Input& in) {
                                                 : scheme_of(static_cast<Format>(c.mx.fmt)).element;
   describe_inputs(c, rows, cols - cols % codes_per_pack(element), in.one_in(2) ? in.below(64) : 0);
   if (c.mx.fmt == GQ_NVFP4 && !c.mx.hadamard && in.one_in(3)) {
-    c.amax = gq_vector(nullptr, GQ_FLOAT32,
-                       c.mx.amax_scope == GQ_AMAX_ROW     ? rows
-                       : c.ends.rank != 0 && in.one_in(2) ? c.ends.shape[0]
-                                                          : 1);
+    c.amax =
+        gq_vector(nullptr, GQ_FLOAT32,
+                  c.mx.amax_scope == GQ_AMAX_ROW                                           ? rows
+                  : c.ends.rank != 0 && (c.mx.amax_scope == GQ_AMAX_GROUP || in.one_in(2)) ? c.ends.shape[0]
+                                                                                           : 1);
   }
   if (in.one_in(2)) c.ends.dtype = GQ_INT32;
   if (!in.one_in(2)) c.row_weight = {};
