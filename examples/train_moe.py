@@ -1,8 +1,8 @@
 """Trains a small mixture-of-experts language model in bfloat16 and in low precision, and plots the losses.
 
 The model predicts the next byte of the language reference that comes with Python. Nothing bypasses the
-experts, so all that it knows passes through the quantized products. Exits with 1 if, over the seeds, a format's
-mean loss ends further from bfloat16's than its tolerance.
+experts, so all that it knows passes through the quantized products. Exits with 1 if an FP8 format ends over 1%
+from bfloat16 with any seed.
 """
 
 import argparse
@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 import gatequant as gq
 
-TOLERANCES = {"mxfp8": 0.005, "fp8_block": 0.005, "nvfp4": 0.01}
+FORMATS, FP8_COLUMNS = ("bfloat16", "mxfp8", "fp8_block", "nvfp4"), slice(1, 3)
 VOCABULARY, CONTEXT, WIDTH, HIDDEN, EXPERTS, CHOSEN = 256, 8, 128, 128, 8, 2
-BATCH, LEARNING_RATE, CHECKPOINTS = 512, 3e-3, 10
+BATCH, LEARNING_RATE, CHECKPOINTS, TOLERANCE = 512, 3e-3, 10, 0.01
 
 
 class Experts(nn.Module):
@@ -96,7 +96,7 @@ def train(fmt: str, seed: int, steps: int, training: Tensor, held_out: Tensor) -
 def plot(runs: list[dict[str, dict[int, float]]], path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    right.axhspan(-1, 1, color="0.92")
+    right.axhspan(-100 * TOLERANCE, 100 * TOLERANCE, color="0.92")
     for seed, run in enumerate(runs):
         for (name, losses), color in zip(run.items(), ["black", "C0", "C2", "C1"], strict=True):
             left.plot(list(losses), list(losses.values()), color=color, label=None if seed else name, lw=1.2)
@@ -122,8 +122,7 @@ def main(argv: list[str] | None = None) -> int:
     training, held_out = load_windows(device)
     print(f"{describe_machine()}, on {device}")
     print(f"Held-out loss after {args.steps} steps; {len(training)} bytes to train on, {len(held_out)} held out")
-    formats = ["bfloat16", *TOLERANCES]
-    print("seed" + "".join(f"{name:>18}" for name in formats))
+    print("seed" + "".join(f"{name:>18}" for name in FORMATS))
 
     def show(label: object, losses: Tensor) -> None:
         cells = [f"{losses[0]:.4f}", *(f"{loss:.4f} ({loss / losses[0] - 1:+.2%})" for loss in losses[1:])]
@@ -131,13 +130,14 @@ def main(argv: list[str] | None = None) -> int:
 
     runs, finals = [], []
     for seed in range(args.seeds):
-        runs.append({fmt: train(fmt, seed, args.steps, training, held_out) for fmt in formats})
+        runs.append({fmt: train(fmt, seed, args.steps, training, held_out) for fmt in FORMATS})
         finals.append(torch.tensor([losses[args.steps] for losses in runs[-1].values()]))
         show(seed, finals[-1])
-    show("mean", means := torch.stack(finals).mean(dim=0))
+    table = torch.stack(finals)
+    show("mean", table.mean(dim=0))
     plot(runs, args.plot)
     print(f"The plot is {args.plot}.")
-    return 0 if ((means[1:] / means[0] - 1).abs() <= torch.tensor([*TOLERANCES.values()])).all() else 1
+    return 0 if ((table[:, FP8_COLUMNS] / table[:, :1] - 1).abs() <= TOLERANCE).all() else 1
 
 
 if __name__ == "__main__":

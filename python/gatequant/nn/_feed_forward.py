@@ -9,7 +9,7 @@ from gatequant._operators import Activation
 from gatequant.nn._glu import Glu, checked_glu
 from gatequant.nn._linear import Linear, ServedLinear, as_rows, served_result, shaped_like
 from gatequant.nn._mixing import Converted
-from gatequant.nn._probe import Formula, other_parts
+from gatequant.nn._probe import Formula
 from gatequant.nn._recipes import ROW_FORMATS
 from gatequant.nn._training import product_dtype, train_feed_forward
 
@@ -22,14 +22,9 @@ def _serve_feed_forward(x: Tensor, glu: Glu, first: list[ServedLinear], down: Se
         gate_up = first[0].finish(gate_up)
     elif first[0].part is None:
         gate_up = first[0].finish(gate_up), first[1].finish(first[1].served.multiply(operand, dtype))
-    elif first[0].bias is not None:
+    elif first[0]._parameters["bias"] is not None:
         gate_up = first[0].finish(gate_up), first[1].finish(gate_up)
     return down.finish(w_down.multiply(w_down.glu_operand(gate_up, glu), dtype))
-
-
-def _is_watched(module: nn.Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
 
 
 class FusedFeedForward(Converted):
@@ -42,25 +37,37 @@ class FusedFeedForward(Converted):
     fused_formula: Formula
 
     def _fusable_layers(self) -> list[Any] | None:
+        """Runs for each token that is decoded, so it reads dicts: a module's attribute lookup is slow."""
         formula, children = self.__dict__.get("fused_formula"), self._modules  # a slice of a Sequential has none
-        if formula is None or (self.training and not formula.holds_in_training):
+        if formula is None or (self.training and not formula.holds_in_training) or len(children) != len(formula.parts):
             return None
-        layers: list[Any] = [children.get(name) for name in (*formula.first, formula.down)]
-        if other_parts(self, (*formula.first, formula.down)) != formula.other_parts:
+        child: Any
+        for name, child in children.items():
+            kind = type(child)
+            if formula.parts.get(name) is not (nn.Linear if kind is ServedLinear or kind is Linear else kind):
+                return None
+            if child is not None and (
+                child._forward_hooks
+                or child._forward_pre_hooks
+                or child._backward_hooks
+                or child._backward_pre_hooks
+                or "forward" in child.__dict__
+            ):
+                return None
+        layers: list[Any] = [children[name] for name in (*formula.first, formula.down)]
+        gate, up, down = layers[0], layers[-2], layers[-1]
+        recipe = gate.__dict__.get("recipe")
+        if recipe is None or up.__dict__.get("recipe") is not recipe or down.__dict__.get("recipe") is not recipe:
             return None
-        if any(child is not None and _is_watched(child) for child in children.values()):
-            return None
-        recipe = getattr(layers[0], "recipe", None)
-        if any(type(layer) not in (Linear, ServedLinear) or layer.recipe is not recipe for layer in layers):
-            return None
-        # Layers that were behind adapters when they were served have their own smoothing.
-        if layers[0].recipe.fmt in ROW_FORMATS and len(layers) == 3 and layers[0].part is None:
-            return None
-        if layers[0].recipe.mode == "qat" or (layers[0].bias is None) != (layers[-2].bias is None):
+        if recipe.mode == "qat" or (gate._parameters["bias"] is None) != (up._parameters["bias"] is None):
             return None
         # In float16, T5 keeps its last layer in float32, since its results would overflow.
-        first, down = (layer.like_weight if type(layer) is ServedLinear else layer.weight for layer in layers[-2:])
-        return layers if first.dtype == down.dtype else None
+        if recipe.mode == "train":
+            return layers if up.weight.dtype == down.weight.dtype else None
+        # Layers that were behind adapters when they were served have their own smoothing.
+        if recipe.fmt in ROW_FORMATS and gate is not up and gate.part is None:
+            return None
+        return layers if up._buffers["like_weight"].dtype == down._buffers["like_weight"].dtype else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or (layers := self._fusable_layers()) is None:
@@ -102,7 +109,8 @@ class FeedForward(FusedFeedForward, _PlainFeedForward):
     ) -> None:
         super().__init__()
         glu = checked_glu(activation, alpha, limit, up_bias)
-        self.fused_formula = Formula(("gate_proj", "up_proj"), "down_proj", glu)
+        names = ("gate_proj", "up_proj", "down_proj")
+        self.fused_formula = Formula(names[:2], names[2], glu, dict.fromkeys(names, nn.Linear))
         shapes = (features, hidden), (features, hidden), (hidden, features)
         gate, up, down = (Linear(*shape, bias, device, dtype, **options) for shape in shapes)
         up.recipe = down.recipe = gate.recipe

@@ -25,14 +25,10 @@ class Formula:
     first: tuple[str, ...]
     down: str
     glu: Glu
+    parts: dict[str, type]
+    """The classes of the module's children, for which the formula holds."""
     holds_in_training: bool = True
     """False where there is dropout, say."""
-    other_parts: tuple[type, ...] = ()
-    """The classes of the module's other children, such as its activation, when it was probed."""
-
-
-def other_parts(module: nn.Module, linears: tuple[str, ...]) -> tuple[type, ...]:
-    return tuple([type(child) for name, child in module._modules.items() if name not in linears])
 
 
 class _Mismatch(Exception):
@@ -111,7 +107,8 @@ def feed_forward_formula(
     in_training = _attempt(lambda: recognize(lambda x: hidden_of(x, True), sizes[1])) == glu
     if len(first) == 2 and glu.gate == "right":
         first, glu = first[::-1], replace(glu, gate="left")
-    return Formula(first, down, glu, in_training, other_parts(module, (*first, down)))
+    parts = {name: nn.Linear if name in (*first, down) else type(child) for name, child in module._modules.items()}
+    return Formula(first, down, glu, parts, in_training)
 
 
 def _wide_values(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

@@ -119,6 +119,8 @@ class RowWeight(nn.Module):
     codes: Tensor
     scales: Tensor
     smooth: Tensor | None
+    factors: Tensor | None
+    """`smooth`, viewed as the float32 that it holds."""
     packed: tuple[Tensor, ...]
     """The weight as oneDNN takes it, or nothing."""
 
@@ -135,10 +137,6 @@ class RowWeight(nn.Module):
         self.register_buffer("smooth", None if smooth is None else as_integers(smooth))
         self._pack()
 
-    def _smooth(self) -> Tensor | None:
-        smooth = self._buffers["smooth"]  # an attribute would take a microsecond
-        return None if smooth is None else smooth.view(torch.float32)
-
     def _plain_codes(self) -> Tensor:
         if self.packed:
             return self.codes.to_dense().T.contiguous()
@@ -146,16 +144,16 @@ class RowWeight(nn.Module):
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         weight = self._plain_codes().float() * self.scales.view(torch.float32)[:, None]
-        return (weight if (smooth := self._smooth()) is None else weight * smooth).to(dtype)
+        return (weight if self.factors is None else weight * self.factors).to(dtype)
 
     def operand(self, x: Tensor, ends: Tensor | None = None) -> Any:
         """`x`, as `multiply` takes it."""
-        return gq.quant(x, fmt=self.fmt, smooth=self._smooth()) if self.recipe.activations else (x, None)
+        return gq.quant(x, fmt=self.fmt, smooth=self.factors) if self.recipe.activations else (x, None)
 
     def glu_operand(self, x: GateUp, glu: Glu, ends: Tensor | None = None) -> Any:
         if not self.recipe.activations:
             return glu(x), None
-        if (smooth := self._smooth()) is None or not self.static:
+        if (smooth := self.factors) is None or not self.static:
             return gq.glu_quant(x, **glu.keywords(), fmt=self.fmt, smooth=smooth)
         form: Any = "tanh" if glu.activation == "gelu_tanh" else "none"
         data = gq.gate_gelu_quant(x if isinstance(x, tuple) else glu.halves(x), smooth, approximate=form)
@@ -176,6 +174,7 @@ class RowWeight(nn.Module):
 
     def _pack(self) -> None:
         codes, self.packed = self.codes, ()
+        self.factors = None if self.smooth is None else self.smooth.view(torch.float32)
         if _USES_ONEDNN and self.fmt == "int8" and self.recipe.activations and codes.is_cpu and codes.ndim == 2:
             self.codes = torch.ops.onednn.qlinear_prepack(codes, None)
             self.packed = self.codes, self.scales.view(torch.float32), codes.new_zeros(len(codes), dtype=torch.int64)
@@ -205,9 +204,8 @@ class RowWeight(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        if not self.packed:
-            return state
-        return state | {"_buffers": self._buffers | {"codes": self._plain_codes()}, "packed": ()}
+        codes = self._plain_codes() if self.packed else self.codes
+        return state | {"_buffers": self._buffers | {"codes": codes}, "packed": (), "factors": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -18,7 +18,7 @@ from gatequant.nn._scaled import Mx
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
+    device = "cpu" if x.is_cpu else x.device.type  # the first is quicker
     return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
 
 

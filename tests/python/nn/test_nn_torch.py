@@ -28,11 +28,12 @@ def _seeded():
 @torch.no_grad()
 def test_copies_saves_and_moves(fmt, mode):
     original = family("Qwen2Moe")
-    model = convert(original, fmt, mode=mode, only="all")
+    options = {"mode": mode, "only": "all", "calibration": IDS if fmt == "int8" else None}
+    model = convert(original, fmt, **options)
     wanted = model(IDS).logits
     for weight in original.parameters():
         weight.normal_()
-    loaded = convert(original, fmt, mode=mode, only="all")
+    loaded = convert(original, fmt, **options)
     for value, safely in ((model.state_dict(), True), (model, False)):
         torch.save(value, file := io.BytesIO())
         value = torch.load(io.BytesIO(file.getvalue()), weights_only=safely)
@@ -111,7 +112,7 @@ def test_one_graph_takes_any_number_of_tokens(fmt, mode):
 
 @pytest.mark.parametrize(("fmt", "mode"), [("mxfp8", "train"), ("int8", "serve")])
 def test_inductor(fmt, mode):
-    layer = convert(Gated(bias=False), fmt, mode=mode)
+    layer = convert(Gated(bias=False), fmt, mode=mode, calibration=torch.randn(9, 64) if fmt == "int8" else None)
     assert_compiled_is_eager(torch.compile(layer, fullgraph=True), layer, mode, torch.randn(40, 64))
 
 
