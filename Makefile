@@ -52,7 +52,11 @@ $(PACKAGE): $(TOOLS) $(VENV)/.package $(PACKAGE_SOURCES)
 	  -C build-dir=build/python -C 'cmake.args=$(PACKAGE_CUDA)'
 	@touch $@
 
-$(TESTING): | $(PACKAGE)
+$(TESTING): | $(PACKAGE) $(VENV)/.references
+
+$(VENV)/.references: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --no-deps --target $(VENV)/references --group references
+	@touch $@
 
 include $(wildcard make/*.mk)
 

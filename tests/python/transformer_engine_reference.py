@@ -1,9 +1,9 @@
 """TransformerEngine's NVFP4 reference, which is plain torch, without the rest of the package, which needs a GPU."""
 
 import enum
-import importlib.metadata
 import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,7 +25,7 @@ class Quantizer:
 
 
 def load(name):
-    path = importlib.metadata.distribution("transformer_engine").locate_file(f"{FOLDER}/{name}.py")
+    path = Path(sys.prefix, "references", FOLDER, f"{name}.py")  # where the Makefile puts it
     return SimpleNamespace(**runpy.run_path(str(path)))
 
 
