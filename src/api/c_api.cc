@@ -86,7 +86,7 @@ gq_device gq_device_of(const void* address) { return device_of(address); }
 // Defines an operator's query and its call, from its inputs and their names.
 #define GQ_LIST(...) __VA_ARGS__
 #define GQ_OPERATOR(name, inputs, names, Out)                                      \
-  gq_status gq_##name##_outputs(GQ_LIST inputs, Out* out) {                        \
+  gq_status gq_##name##_outputs(GQ_LIST inputs, std::add_pointer_t<Out> out) {     \
     return describe_outputs([&] { return presets::name names; }, out);             \
   }                                                                                \
   gq_status gq_##name(GQ_LIST inputs, const Out* out, const gq_context* context) { \

@@ -8,7 +8,7 @@ namespace gatequant::cpu {
 
 class WaitingBand {
  public:
-  bool empty() const { return job_.rows == 0; }
+  bool empty() const { return loop_ == nullptr || job_.rows == 0; }
 
   // The last band must be drained.
   void hold(EncodeLoop loop, const EncodeJob& job) {

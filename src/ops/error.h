@@ -4,6 +4,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "gatequant/gatequant.h"
 
@@ -49,9 +50,8 @@ template <class... Parts>
 }
 
 template <class... Parts>
-// NOLINTNEXTLINE(performance-unnecessary-value-param): as above
 void require(bool holds, const char* argument, Parts... parts) {
-  if (!holds) fail(GQ_BAD_VALUE, argument, parts...);
+  if (!holds) fail(GQ_BAD_VALUE, argument, std::move(parts)...);
 }
 
 }  // namespace gatequant

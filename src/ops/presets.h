@@ -112,7 +112,7 @@ Request glu_quant(const gq_tensor* x, const gq_glu_options* glu, const gq_glu_qu
 Request quant(const gq_tensor* v, const gq_glu_quant_options* options);
 Request fake_quant(const gq_tensor* v, const gq_mx_options* mx);
 // The call that would have made the side from `out`.
-Request mx_dequantize(const gq_tensor* out, const gq_mx_options* mx);
+Request mx_dequantize(const gq_tensor* out, const gq_mx_options* given);
 
 }  // namespace presets
 }  // namespace gatequant

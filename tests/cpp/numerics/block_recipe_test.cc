@@ -12,9 +12,10 @@ namespace {
 
 template <int kRounds>
 std::array<uint32_t, 4> philox_of(uint64_t key, scalar::Counter counter) {
-  const auto [a, b, c, d] = scalar::philox<kRounds>(key, counter).word;
-  return {static_cast<uint32_t>(a), static_cast<uint32_t>(b), static_cast<uint32_t>(c),
-          static_cast<uint32_t>(d)};
+  const scalar::Counter drawn = scalar::philox<kRounds>(key, counter);
+  std::array<uint32_t, 4> words{};
+  for (size_t i = 0; i < words.size(); ++i) words[i] = static_cast<uint32_t>(drawn.word[i]);
+  return words;
 }
 
 // From Random123's kat_vectors.
