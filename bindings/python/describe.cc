@@ -81,7 +81,7 @@ nb::tuple describe_call(const Operator& op, const nb::dict& arguments) {
     append(outputs, "values", {options.values.dtype, 2, {rows, cols}});
   } else {
     const nb::object x = arguments[request.names->x];
-    require(nb::len(x.attr("shape")) > 0, request.names->x, " has 0 dimensions, but must have 2");
+    require(nb::len(nb::object(x.attr("shape"))) > 0, request.names->x, " has 0 dimensions, but must have 2");
     const Size width(x.attr("shape")[nb::int_(-1)]);
     rows = count_of(x, 1);
     cols = result_cols(request, width) / (request.grad != nullptr ? 2 : 1);
